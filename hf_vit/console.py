@@ -1,0 +1,32 @@
+"""Progress and notes, on stderr and from the first process only."""
+
+import os
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from tqdm import tqdm
+
+
+def is_first_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def say(text: str) -> None:
+    if is_first_process():
+        tqdm.write(text, file=sys.stderr)
+
+
+def progress(
+    what: str, items: Iterable[Any] | None = None, total: int | None = None, unit: str = "image"
+) -> tqdm:
+    """A bar that appears once the work has taken a second. A log file gets few updates."""
+    return tqdm(
+        items,
+        what,
+        total,
+        unit=unit,
+        delay=1,
+        mininterval=0.1 if sys.stderr.isatty() else 15,
+        disable=not is_first_process(),
+    )

@@ -1,0 +1,1 @@
+"""Images, labels, splits and augmentation. Finding and checking files needs no torch."""

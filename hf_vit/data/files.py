@@ -1,0 +1,167 @@
+"""Listing the files of a folder or a zip, without unpacking anything into the user's folders."""
+
+import io
+import os
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from hf_vit.data.images import looks_like_image
+from hf_vit.data.names import split_named
+from hf_vit.errors import HfVitError
+
+MAX_FILES = 20_000_000
+MAX_FOLDER_DEPTH = 64
+MAX_MEMBER_BYTES = 2**30
+# Photos hardly compress, so an archive that grows this much is a bomb or a mistake.
+MAX_EXPANSION, EXPANSION_ALLOWANCE = 200, 2**30
+SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}
+
+
+class File(NamedTuple):
+    """A file on disk, or a member of the zip at `path`. `name` is its place in the data set."""
+
+    name: str
+    path: str
+    member: str | None = None
+
+    def stream(self) -> IO[bytes]:
+        if self.member is None:
+            return open(self.path, "rb")
+        status = os.stat(self.path)
+        archive = _archive(self.path, status.st_mtime_ns, status.st_size, os.getpid())
+        if archive.getinfo(self.member).file_size > MAX_MEMBER_BYTES:
+            raise HfVitError(f"unpacks to more than the limit of {MAX_MEMBER_BYTES >> 30} GiB")
+        return io.BytesIO(archive.read(self.member))
+
+
+class Skipped(NamedTuple):
+    file: str
+    reason: str
+
+
+@dataclass
+class Listing:
+    images: list[File] = field(default_factory=list)
+    others: list[File] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
+
+
+@lru_cache(maxsize=16)
+def _archive(path: str, *identity: int) -> zipfile.ZipFile:
+    """One handle for each process: forked workers would otherwise share a file position."""
+    return zipfile.ZipFile(path)
+
+
+@cache
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="hf-vit-")
+
+
+def is_zip(name: str) -> bool:
+    return name.lower().endswith(".zip")
+
+
+def list_files(path: Path) -> Listing:
+    """Every file under a folder or in a zip, in order of name.
+
+    A zip inside is opened when it is named as a split, as Kaggle's are, or when there is no image
+    besides. Zips inside those stay shut.
+    """
+    listing = Listing()
+    _sort_into(listing, _walk(str(path), "", (), listing) if path.is_dir() else _members(path, ""))
+    has_images = bool(listing.images)
+    folders = {file.name[: file.name.rfind("/") + 1] for file in listing.images}
+    others, listing.others = listing.others, []
+    for file in others:
+        stem = file.name[:-4]
+        wanted = is_zip(file.name) and (not has_images or split_named(stem.rpartition("/")[2]))
+        # Its unpacked copy often lies beside it.
+        if wanted and not any(folder.startswith(f"{stem}/") for folder in folders):
+            _sort_into(listing, _members(_on_disk(file), f"{stem}/"))
+        else:
+            listing.others.append(file)
+    listing.images.sort()
+    listing.others.sort()
+    return listing
+
+
+def _sort_into(listing: Listing, files: Iterator[File]) -> None:
+    for count, file in enumerate(files):
+        parts = file.name.lower().split("/")
+        if count >= MAX_FILES or len(parts) > MAX_FOLDER_DEPTH:
+            raise HfVitError(
+                f"{file.path}: the limits are {MAX_FILES:,} files and {MAX_FOLDER_DEPTH} levels "
+                "of folders. Name a smaller folder."
+            )
+        if any(part.startswith(".") or part in SYSTEM_NAMES for part in parts):
+            listing.skipped.append(Skipped(file.name, "is a hidden or system file"))
+        else:
+            (listing.images if looks_like_image(file) else listing.others).append(file)
+
+
+def _walk(folder: str, prefix: str, above: tuple[str, ...], listing: Listing) -> Iterator[File]:
+    real = os.path.realpath(folder)
+    if real in above:
+        listing.skipped.append(Skipped(prefix, "is a link to a folder above it"))
+        return
+    try:
+        entries = list(os.scandir(folder))
+    except OSError as error:
+        listing.skipped.append(Skipped(prefix, f"cannot be read: {error.strerror}"))
+        return
+    for entry in entries:
+        if entry.is_dir():
+            yield from _walk(entry.path, f"{prefix}{entry.name}/", (*above, real), listing)
+        elif entry.is_file():
+            yield File(prefix + entry.name, entry.path)
+        else:
+            listing.skipped.append(Skipped(prefix + entry.name, "is a broken link or not a file"))
+
+
+def _members(path: Path, prefix: str) -> Iterator[File]:
+    shown, location = f"{prefix[:-1]}.zip" if prefix else path, str(path)
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = [member for member in archive.infolist() if not member.is_dir()]
+    except zipfile.BadZipFile as error:
+        raise HfVitError(f"{shown} is not a whole zip ({error}). Download it again.") from None
+    if any(member.flag_bits & 1 for member in members):
+        raise HfVitError(f"{shown} has a password. Unpack it and name the folder.")
+    unpacked = sum(member.file_size for member in members)
+    if unpacked > EXPANSION_ALLOWANCE + MAX_EXPANSION * path.stat().st_size:
+        raise HfVitError(
+            f"{shown} unpacks to {unpacked / 2**30:.1f} GiB, past the limit of {MAX_EXPANSION} "
+            "times its size. If it is genuine, unpack it and name the folder."
+        )
+    for member in members:
+        parts = [part for part in member.filename.replace("\\", "/").split("/") if part.strip(".")]
+        yield File(prefix + "/".join(parts), location, member.filename)
+
+
+def _on_disk(file: File) -> Path:
+    """A zip in a zip is copied to the temporary folder, as it has to be read out of order."""
+    if file.member is None:
+        return Path(file.path)
+    with (
+        zipfile.ZipFile(file.path) as outer,
+        outer.open(file.member) as inner,
+        tempfile.NamedTemporaryFile(dir=_scratch().name, delete=False) as copy,
+    ):
+        shutil.copyfileobj(inner, copy)
+    return Path(copy.name)
+
+
+def images_in(path: Path) -> list[File]:
+    """The images that a command-line argument stands for, named as the user would find them."""
+    if not path.is_dir() and not (is_zip(path.name) and path.exists()):
+        return [File(str(path), str(path))]
+    images = list_files(path).images
+    if not images:
+        raise HfVitError(f"{path} holds no images.")
+    return [file._replace(name=os.path.join(path, file.name)) for file in images]

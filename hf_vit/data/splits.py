@@ -1,0 +1,62 @@
+"""Every split and fold that the product makes."""
+
+import random
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+
+from hf_vit.data.examples import Example
+
+ALWAYS_TRAIN = -1
+
+
+def units(examples: Sequence[Example]) -> list[list[int]]:
+    """The sets of examples that must stay together: a group, identical files, or a chain of both."""
+    parent = list(range(len(examples)))
+
+    def root(index: int) -> int:
+        while parent[index] != index:
+            parent[index] = parent[parent[index]]
+            index = parent[index]
+        return index
+
+    first: dict[Hashable, int] = {}
+    for index, example in enumerate(examples):
+        for key in filter(None, (example.group, example.digest)):
+            parent[root(index)] = root(first.setdefault(key, index))
+    members = defaultdict(list)
+    for index in range(len(examples)):
+        members[root(index)].append(index)
+    return list(members.values())
+
+
+def assign_folds(examples: Sequence[Example], folds: int, seed: int) -> list[int]:
+    """A fold for each example, with each class spread as evenly as its units allow.
+
+    A class with only one unit could never be both learnt and checked, so it is in no fold.
+    """
+    shuffled = units(examples)
+    random.Random(seed).shuffle(shuffled)
+    contents = [
+        Counter(label for index in unit for label in examples[index].labels or ("",))
+        for unit in shuffled
+    ]
+    units_of = Counter(label for labels in contents for label in labels)
+    rarest = [min(labels, key=lambda name: (units_of[name], name)) for labels in contents]
+    filled: dict[str, list[int]] = defaultdict(lambda: [0] * folds)
+    totals, assigned = [0] * folds, [ALWAYS_TRAIN] * len(examples)
+    # Rare classes and large units are the hardest to place, so they go first.
+    for n in sorted(range(len(shuffled)), key=lambda n: (units_of[rarest[n]], -len(shuffled[n]))):
+        if units_of[rarest[n]] == 1:
+            continue
+        fold = min(zip(filled[rarest[n]], totals, range(folds), strict=True))[2]
+        for label, count in contents[n].items():
+            filled[label][fold] += count
+        totals[fold] += len(shuffled[n])
+        for index in shuffled[n]:
+            assigned[index] = fold
+    return assigned
+
+
+def hold_out(examples: Sequence[Example], share: float, seed: int) -> list[bool]:
+    """Which examples form a held-out part of about this share."""
+    return [fold == 0 for fold in assign_folds(examples, max(2, round(1 / share)), seed)]

@@ -1,0 +1,1 @@
+"""Reading checkpoints in any supported format, and saving and publishing ours."""

@@ -1,0 +1,73 @@
+"""The model card. It is published, so it names no file and no path."""
+
+import re
+from typing import Any
+
+from huggingface_hub import EvalResult, ModelCardData
+
+from hf_vit.models.base import ImageClassifier
+from hf_vit.weights.load import Loaded
+
+# Stands in the usage snippet until `push` knows the repository.
+MODEL_PLACEHOLDER = "path/to/this/model"
+LABELS_SHOWN = 50
+METRIC_NAMES = {"accuracy": "Accuracy", "f1": "F1, mean of classes", "auc": "AUC", "ece": "Calibration error"}
+
+
+def as_text(value: object) -> str:
+    """Markdown that shows `value` as it is: every mark that could mean something is an entity."""
+    return re.sub(r"[^\w ,]|_", lambda mark: f"&#{ord(mark[0])};", " ".join(str(value).split()))
+
+
+def model_card(loaded: Loaded, metrics: dict[str, Any] | None) -> str:
+    config, metrics = loaded.model.config, metrics or {}
+    classifies = isinstance(loaded.model, ImageClassifier)
+    task = "image-classification" if classifies else "image-feature-extraction"
+    design = type(config).__name__.removeprefix("HF").removesuffix("Config")
+    scores = {key: metrics[key] for key in METRIC_NAMES if metrics.get(key) is not None}
+    results = [
+        EvalResult(task, "private", "the author's images", key, round(value, 4))
+        for key, value in scores.items()
+    ]
+    title = f"{design} image {'classifier' if classifies else 'encoder'}"
+    metadata = ModelCardData(
+        library_name="transformers",
+        pipeline_tag=task,
+        base_model=loaded.base_model,
+        license=loaded.license,
+        tags=["hf-vit", "vision"],
+        model_name=title,
+        eval_results=results or None,
+    )
+    height, width = loaded.preprocessing.size
+    origin = f", made from `{loaded.base_model}`" if loaded.base_model else ""
+    parts = [
+        f"---\n{metadata.to_yaml()}\n---",
+        f"# {title}",
+        f"A {design} with {loaded.model.num_parameters() / 1e6:.1f}M parameters for "
+        f"{width}×{height} images{origin}.",
+        "## Use",
+        "```python\nfrom transformers import pipeline\n\n"
+        f'run = pipeline("{task}", model="{MODEL_PLACEHOLDER}", trust_remote_code=True)\n'
+        'print(run("photo.jpg"))\n```',
+    ]
+    if classifies:
+        labels = [as_text(label) for label in config.id2label.values()]
+        more = f", and {len(labels) - LABELS_SHOWN} more" if len(labels) > LABELS_SHOWN else ""
+        parts += ["## Classes", "; ".join(labels[:LABELS_SHOWN]) + more]
+    if scores:
+        low, high = metrics["accuracy_interval"]
+        parts += [
+            "## Results",
+            f"On {metrics['images']:,} images ({metrics['evaluated_on']}). The 95% interval of "
+            f"the accuracy is {low:.3f} to {high:.3f}.",
+            _table("Metric", {METRIC_NAMES[key]: f"{value:.4f}" for key, value in scores.items()}),
+        ]
+    if training := metrics.get("training"):
+        rows = {key.replace("_", " ").capitalize(): as_text(v) for key, v in training.items()}
+        parts += ["## Training", _table("Setting", rows)]
+    return "\n\n".join(parts) + "\n"
+
+
+def _table(heading: str, rows: dict[str, str]) -> str:
+    return "\n".join([f"| {heading} | Value |", "|---|---|", *(f"| {k} | {v} |" for k, v in rows.items())])

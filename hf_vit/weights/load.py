@@ -1,0 +1,142 @@
+"""MODEL, whether a folder or a Hub id, ours or another library's, as one of our models.
+
+Only JSON and safetensors are read: no code that comes with a checkpoint runs, and no pickle opens.
+"""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import metadata_load, snapshot_download
+from huggingface_hub.errors import HfHubHTTPError, StrictDataclassError
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from hf_vit.data.names import is_hub_id
+from hf_vit.data.preprocess import Preprocessing
+from hf_vit.errors import HfVitError
+from hf_vit.models import ARCHITECTURES
+from hf_vit.models.base import Encoder, ImageClassifier
+from hf_vit.models.config import BaseConfig
+from hf_vit.weights import foreign
+
+DEFAULT_BASES = {
+    "vit": "facebook/dinov2-small",
+    "linformer": "facebook/dinov2-small",
+    "swin": "microsoft/swin-tiny-patch4-window7-224",
+}
+CLASSIFIERS = {kind.config_class.model_type: kind for kind in ARCHITECTURES.values()}
+PROCESSOR_FILE = "preprocessor_config.json"
+
+
+@dataclass
+class Loaded:
+    """A model, with all that is needed to feed it and to credit it."""
+
+    model: ImageClassifier | Encoder
+    preprocessing: Preprocessing
+    base_model: str | None = None  # a Hub id, never a local path
+    license: str | None = None
+    folder: Path | None = None
+
+    @property
+    def encoder(self) -> Encoder:
+        return self.model if isinstance(self.model, Encoder) else self.model.encoder
+
+
+def locate(name: str | os.PathLike) -> Path:
+    """The model's folder, downloaded if need be."""
+    if Path(name).expanduser().is_dir():
+        return Path(name).expanduser()
+    if not is_hub_id(name):
+        raise HfVitError(f"{name} is not a model folder, nor a Hub id such as owner/name.")
+    try:
+        wanted = ["*.json", "model*.safetensors", "README.md"]
+        return Path(snapshot_download(str(name), allow_patterns=wanted, ignore_patterns="*/*"))
+    except (OSError, HfHubHTTPError) as error:
+        response = getattr(error, "response", None)
+        if response is not None and response.status_code in (401, 403, 404):
+            why = "is not on the Hub. Check the name, or run `hf auth login` if it is private"
+        else:
+            why = "the Hub cannot be reached to download it. Check the connection"
+        raise HfVitError(f"{name} is not a folder here, and {why}.") from None
+
+
+def load_model(name: str | os.PathLike) -> Loaded:
+    """In fp32 on the CPU, in evaluation mode. A checkpoint with no head gives an encoder."""
+    if isinstance(name, str) and not os.path.isfile(os.path.join(name, "config.json")):
+        name = DEFAULT_BASES.get(name, name)
+    folder = locate(name)
+    try:
+        with torch.inference_mode(False):
+            model, preprocessing = _read(folder)
+    except (ValueError, TypeError, SafetensorError, StrictDataclassError) as error:
+        raise HfVitError(f"{name}: {' '.join(str(error).split())}") from None
+    readme = folder / "README.md"
+    card = (metadata_load(readme) if readme.exists() else None) or {}
+    base = card.get("base_model") if Path(name).expanduser().is_dir() else str(name)
+    base = base if is_hub_id(base) else None
+    return Loaded(model, preprocessing, base, card.get("license"), folder)
+
+
+def _json(file: Path) -> dict[str, Any]:
+    if not file.exists():
+        raise HfVitError(f"there is no {file.name}, so it is not a whole model.")
+    try:
+        return json.loads(file.read_bytes())
+    except ValueError as error:
+        raise HfVitError(f"{file.name} is not valid JSON ({error}).") from None
+
+
+def _tensors(folder: Path) -> dict[str, Tensor]:
+    index = folder / "model.safetensors.index.json"
+    whole = (folder / "model.safetensors").exists() or not index.exists()
+    files = {"model.safetensors"} if whole else set(_json(index)["weight_map"].values())
+    tensors = {}
+    for file in (folder / os.path.basename(name) for name in files):
+        if not file.exists():
+            raise HfVitError(f"there is no {file.name}. Pickled weights are never loaded.")
+        tensors.update(load_file(file))
+    return tensors
+
+
+def _read(folder: Path) -> tuple[ImageClassifier | Encoder, Preprocessing]:
+    saved, preprocessing = _json(folder / "config.json"), None
+    if ours := CLASSIFIERS.get(saved.get("model_type")):
+        config, tensors = ours.config_class.from_dict(saved), _tensors(folder)
+        tensors = {name.removeprefix("encoder."): tensor for name, tensor in tensors.items()}
+    else:
+        config, tensors, preprocessing = foreign.convert(saved, _tensors(folder))
+    preprocessing = preprocessing or Preprocessing.from_processor(_json(folder / PROCESSOR_FILE))
+    return assemble(config, tensors), preprocessing
+
+
+def assemble(config: BaseConfig, tensors: dict[str, Tensor]) -> Any:
+    """A model made of exactly these tensors: the encoder's, and `head.*` for a classifier."""
+    kind: Any = CLASSIFIERS[config.model_type]
+    has_head = any(name.startswith("head.") for name in tensors)
+    config.dtype = torch.float32
+    config.label2id = {name: int(index) for index, name in (config.id2label or {}).items()}
+    with torch.device("meta"):
+        model = kind(config) if has_head else kind.encoder_class(config)
+    expected = {name.removeprefix("encoder."): (name, t) for name, t in model.state_dict().items()}
+    faults = {
+        "missing": expected.keys() - tensors.keys(),
+        "left over": tensors.keys() - expected.keys(),
+        "of the wrong shape": {
+            name for name in expected.keys() & tensors if expected[name][1].shape != tensors[name].shape
+        },
+    }
+    if told := [
+        f"{len(names)} {fault} ({', '.join(sorted(names)[:4])})"
+        for fault, names in faults.items()
+        if names
+    ]:
+        raise HfVitError(f"its tensors do not fit the architecture: {'; '.join(told)}.")
+    state = {full: tensors[name].to(like.dtype) for name, (full, like) in expected.items()}
+    model.load_state_dict(state, assign=True)
+    return model.eval()

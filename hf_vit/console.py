@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from tqdm import tqdm
@@ -30,3 +31,20 @@ def progress(
         mininterval=0.1 if sys.stderr.isatty() else 15,
         disable=not is_first_process(),
     )
+
+
+@contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """Without transformers' notes and bars, which speak of things that our users never see."""
+    from transformers.utils import logging
+
+    level = logging.get_verbosity()
+    logging.set_verbosity_error()
+    hook = logging.set_tqdm_hook(
+        lambda bar, args, options: bar(*args, **options | {"disable": True})
+    )
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        logging.set_tqdm_hook(hook)

@@ -1,5 +1,19 @@
 """The error that users are meant to read."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class HfVitError(ValueError):
     """Bad input or options. The message names the cause and the way out, in a line or two."""
+
+
+@contextmanager
+def needs_extra(extra: str, purpose: str) -> Iterator[None]:
+    """Around the import of an optional dependency."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise HfVitError(
+            f'{purpose} needs {error.name}. Install the extra: pip install "hf-vit[{extra}]"'
+        ) from None

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_vit.console import progress
-from hf_vit.data.examples import DataOptions, Example
+from hf_vit.data.examples import VALIDATION_SHARE, DataOptions, Example
 from hf_vit.data.files import Skipped
 from hf_vit.data.images import EXTENSIONS, UnreadableImage, decode
 from hf_vit.data.local import read_local
@@ -20,7 +20,6 @@ from hf_vit.data.sample import sample_examples
 from hf_vit.data.splits import hold_out
 from hf_vit.errors import HfVitError
 
-VALIDATION_SHARE = 0.15
 MAX_VALIDATION_IMAGES = 5_000
 
 

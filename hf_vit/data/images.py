@@ -4,12 +4,13 @@ import io
 import os
 from contextlib import ExitStack
 from functools import lru_cache
-from typing import IO, NamedTuple, Protocol, runtime_checkable
+from typing import IO, NamedTuple
 
 import pillow_heif
 from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from hf_vit.data.depth import deep_samples, to_eight_bits
+from hf_vit.data.examples import Source
 from hf_vit.errors import HfVitError
 
 pillow_heif.register_heif_opener()
@@ -20,16 +21,6 @@ EXTENSIONS = frozenset(
 )
 # Where Pillow stops opening images. Raising its limit would lift it for the whole program.
 MAX_PIXELS = 178_956_970
-
-
-@runtime_checkable
-class Source(Protocol):
-    """An encoded image, wherever it is kept."""
-
-    @property
-    def name(self) -> str: ...
-
-    def stream(self) -> IO[bytes]: ...
 
 
 ImageInput = str | os.PathLike | bytes | Image.Image | Source

@@ -96,8 +96,11 @@ def _notes(summary: dict[str, Any]) -> list[str]:
         if sets := summary[key]:
             first = " = ".join(sets[0][:3])
             notes.append(f"{len(sets):,} sets of duplicate files{what}, such as {first}")
+    return notes + describe_skipped(summary["skipped"])
+
+
+def describe_skipped(skipped: list[dict[str, str]]) -> list[str]:
     by_reason = defaultdict(list)
-    for skipped in summary["skipped"]:
-        by_reason[skipped["reason"].partition(" (")[0]].append(skipped["file"])
-    notes += [f"Skipped {len(files):,} ({why}): {_some(files)}" for why, files in by_reason.items()]
-    return notes
+    for each in skipped:
+        by_reason[each["reason"].partition(" (")[0]].append(each["file"])
+    return [f"Skipped {len(files):,} ({why}): {_some(files)}" for why, files in by_reason.items()]

@@ -149,7 +149,9 @@ def _labels(
         flags = {"0": False, "1": True, "0.0": False, "1.0": True, "false": False, "true": True}
         if all(cell.lower() in flags or not cell for cells in columns.values() for cell in cells):
             return [
-                tuple(name for name, cell in zip(columns, row, strict=True) if flags.get(cell.lower()))
+                tuple(
+                    name for name, cell in zip(columns, row, strict=True) if flags.get(cell.lower())
+                )
                 for row in zip(*columns.values(), strict=True)
             ]
     candidates = candidates or list(columns)
@@ -177,7 +179,9 @@ def read_labels(cells: Sequence[str], column: str) -> list[tuple[str, ...] | Non
     def parts(value: str) -> tuple[str, ...]:
         pieces = (piece.strip() for piece in re.split(pattern, value))
         pieces = (piece.strip("'\"") if "[" in value else piece for piece in pieces)
-        return tuple(dict.fromkeys(re.sub(r"^(\d+)\.0$", r"\1", piece) for piece in pieces if piece))
+        return tuple(
+            dict.fromkeys(re.sub(r"^(\d+)\.0$", r"\1", piece) for piece in pieces if piece)
+        )
 
     read = {value: parts(value) for value in values}
     empty = () if any(len(labels) > 1 for labels in read.values()) else None

@@ -84,7 +84,13 @@ class Encoder(BaseModel):
         ]
 
     def _encode(
-        self, pixels: Tensor, grids: list[Grid], attentions: bool, states: bool, pooled_only: bool
+        self,
+        pixels: Tensor,
+        grids: list[Grid],
+        pooled_only: bool,
+        attentions: bool = False,
+        states: bool = False,
+        gradients_from: int | None = None,
     ) -> dict[str, Any]:
         tokens = F.dropout(self.embed(pixels, grids[0]), self.config.dropout, self.training)
         hidden_states, all_weights, pooled = [tokens], [], []
@@ -94,6 +100,8 @@ class Encoder(BaseModel):
                 tokens = self.regrid(index, tokens, grids[index - 1])
             first_only = skips and index == len(grids) - 1
             tokens, weights = block(tokens, self.context(index, grid), attentions, first_only)
+            if index == gradients_from:
+                tokens = tokens.detach().requires_grad_()
             all_weights.append(weights)
             if states:
                 hidden_states.append(tokens)
@@ -117,6 +125,7 @@ class Encoder(BaseModel):
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
         pooled_only: bool = False,
+        gradients_from: int | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPooling:
         """
@@ -125,6 +134,7 @@ class Encoder(BaseModel):
             output_attentions: Return each block's attention weights.
             output_hidden_states: Return the embeddings and each block's output.
             pooled_only: Skip work that `pooler_output` does not depend on, and leave it in fp32.
+            gradients_from: Start the autograd graph at this block's output, even if frozen.
         """
         if pixel_values.ndim != 4 or pixel_values.shape[1] != self.config.num_channels:
             raise ValueError(
@@ -139,9 +149,11 @@ class Encoder(BaseModel):
 
         def run() -> dict[str, Any]:
             if size is None or attentions or states:
-                return self._encode(pixel_values, grids, attentions, states, pooled_only)
+                return self._encode(
+                    pixel_values, grids, pooled_only, attentions, states, gradients_from
+                )
             slices = pixel_values.split(size)
-            parts = [self._encode(part, grids, False, False, pooled_only) for part in slices]
+            parts = [self._encode(part, grids, pooled_only) for part in slices]
             names = ("last_hidden_state", "pooler_output")
             return {name: torch.cat([part[name] for part in parts]) for name in names}
 
@@ -187,10 +199,16 @@ class ImageClassifier(BaseModel):
         labels: Tensor | None = None,
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
+        gradients_from: int | None = None,
         **kwargs: Any,
     ) -> ImageClassifierOutput:
         encoded = self.encoder(
-            pixel_values, output_attentions, output_hidden_states, True, return_dict=True
+            pixel_values,
+            output_attentions,
+            output_hidden_states,
+            pooled_only=True,
+            gradients_from=gradients_from,
+            return_dict=True,
         )
         # Rounding the logits to half precision would cost calibration and save no time.
         device = pixel_values.device.type

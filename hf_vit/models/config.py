@@ -2,8 +2,8 @@
 
 from typing import Any, ClassVar, Literal, Self
 
-from transformers import PreTrainedConfig
 from huggingface_hub.dataclasses import strict
+from transformers import PreTrainedConfig
 
 FORMAT_VERSION = 1
 

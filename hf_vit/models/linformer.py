@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
+from huggingface_hub.dataclasses import strict
 from torch import Tensor, nn
 from transformers import initialization as init
-from huggingface_hub.dataclasses import strict
 
 from .base import ImageClassifier
 from .layers import Attention, Grid, resize_cells
@@ -30,6 +30,10 @@ class HFLinformerConfig(HFViTConfig):
 
     k: int = 65
     sharing: Literal["none", "headwise", "key-value", "layerwise"] = "headwise"
+
+    @property
+    def projection_count(self) -> int:
+        return 1 if self.sharing == "layerwise" else self.num_hidden_layers
 
 
 class SequenceProjection(nn.Module):
@@ -95,7 +99,7 @@ class HFLinformerModel(HFViTModel):
 
     def __init__(self, config: HFLinformerConfig) -> None:
         super().__init__(config)
-        count = 1 if config.sharing == "layerwise" else config.num_hidden_layers
+        count = config.projection_count
         self.projections = nn.ModuleList(SequenceProjection(config) for _ in range(count))
         self.post_init()
 

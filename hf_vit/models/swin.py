@@ -5,8 +5,8 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
 from huggingface_hub.dataclasses import strict
+from torch import Tensor, nn
 
 from .base import Encoder, ImageClassifier
 from .config import BaseConfig
@@ -167,7 +167,10 @@ class HFSwinModel(Encoder):
         self.embed_norm = nn.LayerNorm(config.embed_dim)
         # Each is filed under the block that it feeds.
         self.merges = nn.ModuleDict(
-            {str(index): PatchMerging(widths[index - 1]) for index in accumulate(config.depths[:-1])}
+            {
+                str(index): PatchMerging(widths[index - 1])
+                for index in accumulate(config.depths[:-1])
+            }
         )
         self.is_odd = [place % 2 == 1 for depth in config.depths for place in range(depth)]
         self.post_init()

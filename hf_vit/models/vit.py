@@ -3,8 +3,8 @@
 from typing import Any, ClassVar, Literal
 
 import torch
-from torch import Tensor, nn
 from huggingface_hub.dataclasses import strict
+from torch import Tensor, nn
 
 from .base import Encoder, ImageClassifier
 from .config import BaseConfig

@@ -11,7 +11,12 @@ from hf_vit.weights.load import Loaded
 # Stands in the usage snippet until `push` knows the repository.
 MODEL_PLACEHOLDER = "path/to/this/model"
 LABELS_SHOWN = 50
-METRIC_NAMES = {"accuracy": "Accuracy", "f1": "F1, mean of classes", "auc": "AUC", "ece": "Calibration error"}
+METRIC_NAMES = {
+    "accuracy": "Accuracy",
+    "f1": "F1, mean of classes",
+    "auc": "AUC",
+    "ece": "Calibration error",
+}
 
 
 def as_text(value: object) -> str:
@@ -70,4 +75,6 @@ def model_card(loaded: Loaded, metrics: dict[str, Any] | None) -> str:
 
 
 def _table(heading: str, rows: dict[str, str]) -> str:
-    return "\n".join([f"| {heading} | Value |", "|---|---|", *(f"| {k} | {v} |" for k, v in rows.items())])
+    return "\n".join(
+        [f"| {heading} | Value |", "|---|---|", *(f"| {k} | {v} |" for k, v in rows.items())]
+    )

@@ -174,7 +174,9 @@ def _timm_preprocessing(saved: Json) -> Preprocessing:
     if mode not in ("center", "squash") or resample not in RESAMPLING.values():
         raise HfVitError(f"crop_mode={mode!r} with {resample} resizing is not supported.")
     resize = before_crop if mode == "center" else (before_crop, before_crop)
-    return Preprocessing((side, side), resize, resample, tuple(source["mean"]), tuple(source["std"]))
+    return Preprocessing(
+        (side, side), resize, resample, tuple(source["mean"]), tuple(source["std"])
+    )
 
 
 def _rename(
@@ -183,7 +185,10 @@ def _rename(
     depths = getattr(config, "depths", ())
     # Our blocks are numbered straight through the stages.
     through_stages: list[tuple[str, Any]] = [
-        (r"^layers\.(\d+)\.blocks\.(\d+)", lambda m: f"blocks.{sum(depths[: int(m[1])]) + int(m[2])}"),
+        (
+            r"^layers\.(\d+)\.blocks\.(\d+)",
+            lambda m: f"blocks.{sum(depths[: int(m[1])]) + int(m[2])}",
+        ),
         (r"^before\.(\d+)", lambda m: f"merges.{sum(depths[: int(m[1])])}"),
         (r"^after\.(\d+)", lambda m: f"merges.{sum(depths[: int(m[1]) + 1])}"),
     ]

@@ -3,6 +3,7 @@
 Only JSON and safetensors are read: no code that comes with a checkpoint runs, and no pickle opens.
 """
 
+import hashlib
 import json
 import os
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from huggingface_hub import metadata_load, snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, StrictDataclassError
+from huggingface_hub.utils import httpx
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
@@ -31,6 +33,8 @@ DEFAULT_BASES = {
 }
 CLASSIFIERS = {kind.config_class.model_type: kind for kind in ARCHITECTURES.values()}
 PROCESSOR_FILE = "preprocessor_config.json"
+OPTIMIZED_FILES = ("optimized.json", "optimized.safetensors")
+NETWORK_ERRORS = (OSError, HfHubHTTPError, httpx.HTTPError)
 
 
 @dataclass
@@ -42,10 +46,19 @@ class Loaded:
     base_model: str | None = None  # a Hub id, never a local path
     license: str | None = None
     folder: Path | None = None
+    is_ours: bool = False  # whether the folder is in our format
 
     @property
     def encoder(self) -> Encoder:
         return self.model if isinstance(self.model, Encoder) else self.model.encoder
+
+    def require_head(self) -> ImageClassifier:
+        if not isinstance(self.model, ImageClassifier):
+            raise HfVitError(
+                f"{self.folder if self.is_ours else self.base_model or self.folder} has no "
+                "classification head. Give it one with `hf-vit train DATA --model MODEL`."
+            )
+        return self.model
 
 
 def locate(name: str | os.PathLike) -> Path:
@@ -55,9 +68,9 @@ def locate(name: str | os.PathLike) -> Path:
     if not is_hub_id(name):
         raise HfVitError(f"{name} is not a model folder, nor a Hub id such as owner/name.")
     try:
-        wanted = ["*.json", "model*.safetensors", "README.md"]
+        wanted = ["*.json", "model*.safetensors", "README.md", *OPTIMIZED_FILES]
         return Path(snapshot_download(str(name), allow_patterns=wanted, ignore_patterns="*/*"))
-    except (OSError, HfHubHTTPError) as error:
+    except NETWORK_ERRORS as error:
         response = getattr(error, "response", None)
         if response is not None and response.status_code in (401, 403, 404):
             why = "is not on the Hub. Check the name, or run `hf auth login` if it is private"
@@ -73,14 +86,14 @@ def load_model(name: str | os.PathLike) -> Loaded:
     folder = locate(name)
     try:
         with torch.inference_mode(False):
-            model, preprocessing = _read(folder)
+            loaded = _read(folder)
     except (ValueError, TypeError, SafetensorError, StrictDataclassError) as error:
         raise HfVitError(f"{name}: {' '.join(str(error).split())}") from None
     readme = folder / "README.md"
     card = (metadata_load(readme) if readme.exists() else None) or {}
     base = card.get("base_model") if Path(name).expanduser().is_dir() else str(name)
-    base = base if is_hub_id(base) else None
-    return Loaded(model, preprocessing, base, card.get("license"), folder)
+    loaded.base_model, loaded.license = base if is_hub_id(base) else None, card.get("license")
+    return loaded
 
 
 def _json(file: Path) -> dict[str, Any]:
@@ -104,7 +117,7 @@ def _tensors(folder: Path) -> dict[str, Tensor]:
     return tensors
 
 
-def _read(folder: Path) -> tuple[ImageClassifier | Encoder, Preprocessing]:
+def _read(folder: Path) -> Loaded:
     saved, preprocessing = _json(folder / "config.json"), None
     if ours := CLASSIFIERS.get(saved.get("model_type")):
         config, tensors = ours.config_class.from_dict(saved), _tensors(folder)
@@ -112,7 +125,16 @@ def _read(folder: Path) -> tuple[ImageClassifier | Encoder, Preprocessing]:
     else:
         config, tensors, preprocessing = foreign.convert(saved, _tensors(folder))
     preprocessing = preprocessing or Preprocessing.from_processor(_json(folder / PROCESSOR_FILE))
-    return assemble(config, tensors), preprocessing
+    return Loaded(assemble(config, tensors), preprocessing, folder=folder, is_ours=bool(ours))
+
+
+def identity(model: ImageClassifier) -> str:
+    """Tells one trained model from another, by its head, which stays in fp32 everywhere."""
+    return hashlib.sha256(model.head.weight.detach().cpu().numpy().tobytes()).hexdigest()
+
+
+def reconfigured(config: BaseConfig, **changes: Any) -> Any:
+    return type(config).from_dict(config.to_dict() | changes)
 
 
 def assemble(config: BaseConfig, tensors: dict[str, Tensor]) -> Any:
@@ -128,7 +150,9 @@ def assemble(config: BaseConfig, tensors: dict[str, Tensor]) -> Any:
         "missing": expected.keys() - tensors.keys(),
         "left over": tensors.keys() - expected.keys(),
         "of the wrong shape": {
-            name for name in expected.keys() & tensors if expected[name][1].shape != tensors[name].shape
+            name
+            for name in expected.keys() & tensors
+            if expected[name][1].shape != tensors[name].shape
         },
     }
     if told := [

@@ -11,11 +11,19 @@ from typing import Any
 
 from hf_vit.errors import HfVitError
 from hf_vit.weights.card import model_card
-from hf_vit.weights.load import PROCESSOR_FILE, Loaded, load_model
+from hf_vit.weights.load import OPTIMIZED_FILES, PROCESSOR_FILE, Loaded, load_model
 
 METRICS_FILE = "metrics.json"
+EXAMPLES_FOLDER = "examples"  # in the run folder
 # Everything that a model folder may hold besides the model's code.
-MODEL_FILES = ("config.json", "model.safetensors", PROCESSOR_FILE, "README.md", METRICS_FILE)
+MODEL_FILES = (
+    "config.json",
+    "model.safetensors",
+    PROCESSOR_FILE,
+    "README.md",
+    METRICS_FILE,
+    *OPTIMIZED_FILES,
+)
 
 
 def run_folder(model_folder: Path) -> Path:
@@ -59,19 +67,23 @@ def staged(out: Path) -> Iterator[Path]:
         shutil.rmtree(holder)
 
 
-def write_model(loaded: Loaded, folder: Path, metrics: dict[str, Any] | None = None) -> None:
+def write_model(loaded: Loaded, folder: Path) -> None:
     loaded.model.save_pretrained(folder)
     # safetensors makes its file private to the user, unlike the rest of the folder.
     shutil.copymode(folder / "config.json", folder / "model.safetensors")
     write_json(folder / PROCESSOR_FILE, loaded.preprocessing.to_processor())
+    describe_model(loaded, folder, None)
+
+
+def describe_model(loaded: Loaded, folder: Path, metrics: dict[str, Any] | None) -> None:
     (folder / "README.md").write_text(model_card(loaded, metrics), encoding="utf-8")
     if metrics is not None:
         write_json(folder / METRICS_FILE, metrics)
 
 
-def save_model(loaded: Loaded, out: Path, metrics: dict[str, Any] | None = None) -> None:
+def save_model(loaded: Loaded, out: Path) -> None:
     with staged(out) as folder:
-        write_model(loaded, folder, metrics)
+        write_model(loaded, folder)
 
 
 def convert(model: str | os.PathLike, out: str | os.PathLike, overwrite: bool = False) -> None:

@@ -1,0 +1,53 @@
+"""The `hf-vit` command: arguments in, text out. Libraries load only once a command runs."""
+
+import json
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from importlib import import_module
+
+from hf_vit.cli.arguments import parse
+from hf_vit.errors import HfVitError
+
+ENVIRONMENT = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "HF_HUB_VERBOSITY": "error",
+    "TRANSFORMERS_VERBOSITY": "error",
+    "DATASETS_VERBOSITY": "error",
+    # Huge pages for large tensors: a training step otherwise spends a tenth in page faults.
+    "THP_MEM_ALLOC_ENABLE": "1",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        arguments = parse(sys.argv[1:] if argv is None else argv)
+        for name, value in ENVIRONMENT.items():
+            os.environ.setdefault(name, value)
+        logging.getLogger("imagecodecs").setLevel(logging.ERROR)
+        command = getattr(import_module("hf_vit.cli.commands"), arguments.command)
+        wants_json = getattr(arguments, "json", False)
+        with warnings.catch_warnings(), redirect_stdout(sys.stderr if wants_json else sys.stdout):
+            if not sys.warnoptions:
+                warnings.simplefilter("ignore")
+            answer = command(arguments)
+        if answer.facts is not None and wants_json:
+            print(json.dumps(answer.facts), flush=True)
+        elif answer.text:
+            print(answer.text, flush=True)
+        if answer.then:
+            with redirect_stdout(sys.stderr if wants_json else sys.stdout):
+                answer.then()
+        return answer.status
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (HfVitError, OSError) as error:
+        print(f"hf-vit: {error}", file=sys.stderr)
+        return 1

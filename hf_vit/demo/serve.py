@@ -1,0 +1,100 @@
+"""Starting the app."""
+
+import os
+import sys
+import tempfile
+import webbrowser
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+from gradio.media import get_image
+
+from hf_vit.console import say
+from hf_vit.demo.app import build_app
+from hf_vit.demo.service import Service
+from hf_vit.errors import HfVitError
+from hf_vit.inference.classifier import Classifier
+from hf_vit.weights.save import EXAMPLES_FOLDER, run_folder
+
+PRETRAINED = (
+    "timm/vit_small_patch16_224.augreg_in21k_ft_in1k",
+    "microsoft/swin-tiny-patch4-window7-224",
+)
+STOCK_EXAMPLES = ("cheetah1.jpg", "lion.jpg", "tower.jpg")
+MAX_UPLOAD = "200mb"
+
+
+def load_models(models: Sequence[str | os.PathLike], **options: Any) -> dict[str, Classifier]:
+    """By the last part of each name: visitors have no business with the owner's paths."""
+    classifiers: dict[str, Classifier] = {}
+    for place, model in enumerate(models, 1):
+        name = os.path.basename(os.path.abspath(model))
+        name = f"{name} ({place})" if name in classifiers else name
+        classifiers[name] = Classifier.from_pretrained(model, **options)
+    return classifiers
+
+
+def launch(
+    classifiers: dict[str, Classifier],
+    host: str | None = "127.0.0.1",
+    port: int | None = None,
+    examples: Sequence[Path] = (),
+) -> gr.Blocks:
+    """Returns once the app is listening. With no `host`, Gradio's environment decides."""
+    app = build_app(Service(classifiers), [*map(str, examples), *map(get_image, STOCK_EXAMPLES)])
+    app.launch(
+        server_name=host,
+        server_port=port,
+        share=False,
+        max_file_size=MAX_UPLOAD,
+        state_session_capacity=200,
+        enable_monitoring=False,
+        run_history=False,
+        ssr_mode=False,
+        footer_links=["api"],
+        theme=gr.themes.Default(primary_hue="orange", neutral_hue="zinc"),
+        css_paths=Path(__file__).with_name("style.css"),
+        prevent_thread_lock=True,
+        quiet=True,
+    )
+    return app
+
+
+def _run(
+    classifiers: dict[str, Classifier],
+    host: str | None,
+    port: int | None,
+    examples: Sequence[Path] = (),
+) -> None:
+    # Gradio serves whatever is in its temporary folder, which by default all its apps share.
+    with tempfile.TemporaryDirectory(prefix="hf-vit-demo-") as folder:
+        os.environ["GRADIO_TEMP_DIR"] = folder
+        app = launch(classifiers, host, port, examples)
+        print(f"The demo is at {app.local_url} (Ctrl+C stops it)", flush=True)
+        if sys.stdout.isatty():
+            webbrowser.open(str(app.local_url))
+        app.block_thread()
+
+
+def serve(
+    models: Sequence[str | os.PathLike] = (),
+    host: str | None = "127.0.0.1",
+    port: int | None = None,
+    **options: Any,
+) -> None:
+    """Until interrupted. `options` are those of `Classifier`."""
+    _run(load_models(models or PRETRAINED, **options), host, port)
+
+
+def serve_trained(model: Path, port: int | None) -> None:
+    """A model beside a pretrained one, with some of its own images. Loopback only, for their sake."""
+    classifiers = load_models([model])
+    try:
+        classifiers |= load_models(PRETRAINED[:1])
+    except HfVitError as error:
+        say(f"Showing your model alone: {error}")
+    _run(
+        classifiers, "127.0.0.1", port, sorted((run_folder(model) / EXAMPLES_FOLDER).glob("*.png"))
+    )

@@ -1,0 +1,104 @@
+"""What the app can do, apart from how it looks. The page and the API both call this."""
+
+import io
+import os
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from hf_vit.data.files import File, Skipped, images_in
+from hf_vit.errors import HfVitError
+from hf_vit.inference.batch import COLUMNS, Predictions, decide
+from hf_vit.inference.classifier import Classifier
+from hf_vit.inference.explanation import Explanation
+from hf_vit.inference.tiles import TileMap, classify_tiles
+
+# One visitor must not keep the others waiting for long.
+MAX_BATCH_IMAGES, MAX_TILES, GALLERY_IMAGES = 2000, 2000, 120
+NO_IMAGE = "Add an image, or pick an example."
+Watch = Callable[..., Iterable[Any]]
+
+
+class BatchResult(NamedTuple):
+    table: str
+    gallery: list[tuple[Image.Image, str]]
+    answered: int
+    skipped: list[Skipped]
+
+
+def upload(path: str | None) -> File:
+    """Under its own name alone, so that no message shows a path on the server."""
+    if not path:
+        raise HfVitError(NO_IMAGE)
+    return File(Path(path).name, path)
+
+
+class Service:
+    def __init__(self, classifiers: dict[str, Classifier]) -> None:
+        self.classifiers = classifiers
+
+    def __getitem__(self, model: str | None) -> Classifier:
+        """Only the models that the owner listed. The first is the default."""
+        if not model:
+            return next(iter(self.classifiers.values()))
+        if not isinstance(model, str) or model not in self.classifiers:
+            raise HfVitError(f"Choose one of these models: {', '.join(self.classifiers)}.")
+        return self.classifiers[model]
+
+    def top(
+        self, model: str | None, probabilities: np.ndarray, count: int = 5
+    ) -> list[dict[str, Any]]:
+        labels = self[model].labels
+        return [
+            {"label": labels[n], "id": int(n), "score": float(probabilities[n])}
+            for n in np.argsort(-probabilities)[:count]
+        ]
+
+    def classify(self, image: File, model: str | None) -> list[dict[str, Any]]:
+        return self.top(model, self[model].probabilities(image)[0])
+
+    def compare(self, image: File) -> list[tuple[str, Explanation, float]]:
+        """Each model's explanation, and the seconds that its plain answer takes."""
+        rows = []
+        for name, classifier in self.classifiers.items():
+            explanation = classifier.explain(image)
+            pixels = classifier.runtime.send(
+                classifier.preprocessing.fit(explanation.preview)[None]
+            )
+            classifier.logits(pixels).cpu()  # The first call also packs the weights.
+            start = time.perf_counter()
+            classifier.logits(pixels).cpu()
+            rows.append((name, explanation, time.perf_counter() - start))
+        return rows
+
+    def batch(self, paths: list[str] | None, model: str | None, watch: Watch) -> BatchResult:
+        classifier, files, skipped = self[model], list[File](), []
+        for path in map(Path, paths or ()):
+            shown = f"{path.parent}{os.sep}"
+            try:
+                files += [
+                    each._replace(name=each.name.removeprefix(shown)) for each in images_in(path)
+                ]
+            except HfVitError as error:
+                reason = str(error).replace(shown, "").removeprefix(path.name).lstrip(": ")
+                skipped.append(Skipped(path.name, reason))
+        if not (files or skipped) or len(files) > MAX_BATCH_IMAGES:
+            raise HfVitError(f"Add from 1 to {MAX_BATCH_IMAGES:,} images, as files or in a zip.")
+        job, rows, gallery = Predictions(classifier, files), [], list[tuple[Image.Image, str]]()
+        for file, probabilities in watch(job.answers(), total=len(files)):
+            label, confidence = decide(classifier, probabilities)
+            rows.append((file.name, label, confidence))
+            if len(gallery) < GALLERY_IMAGES:
+                picture = classifier.preprocessing.decode(file).image
+                picture.thumbnail((256, 256))
+                gallery.append((picture, f"{label} {confidence:.0%}"))
+        table = io.StringIO()
+        job.write(table, COLUMNS, rows)
+        return BatchResult(table.getvalue(), gallery, len(rows), skipped + job.skipped)
+
+    def tiles(self, image: File, model: str | None, side: float | None, watch: Watch) -> TileMap:
+        return classify_tiles(self[model], image, int(side) if side else None, MAX_TILES, watch)

@@ -1,0 +1,169 @@
+"""Many files in; a CSV or pictures out. A file that cannot be read is named and stops nothing."""
+
+import csv
+import os
+import re
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from hf_vit.console import progress, say
+from hf_vit.data.files import File, Skipped, images_in
+from hf_vit.data.images import UnreadableImage
+from hf_vit.errors import HfVitError
+from hf_vit.inference.classifier import Classifier
+from hf_vit.inference.tiles import classify_tiles
+
+Table = tuple[Sequence[str], Iterable[Sequence[Any]]]
+
+COLUMNS = ("file", "label", "confidence")
+_FORMULA = re.compile(r"(?![+-]?\d+(\.\d+)?$)\s*[=+\-@]|[\t\r]")
+
+
+def decide(classifier: Classifier, probabilities: np.ndarray) -> tuple[str, float]:
+    """The label and its probability. Several are joined by `;`, with the least sure decision's."""
+    if not classifier.multi_label:
+        return classifier.labels[probabilities.argmax()], round(float(probabilities.max()), 6)
+    chosen = ";".join(classifier.labels[n] for n in np.flatnonzero(probabilities >= 0.5))
+    return chosen, round(float(np.maximum(probabilities, 1 - probabilities).min()), 6)
+
+
+def _check_free(file: Path, overwrite: bool) -> None:
+    if file.is_dir():
+        raise HfVitError(f"{file} is a folder. Name a file with --out.")
+    if file.exists() and not overwrite:
+        raise HfVitError(f"{file} already exists. Choose another --out, or add --overwrite.")
+    file.parent.mkdir(parents=True, exist_ok=True)
+
+
+@contextmanager
+def new_file(file: Path | None, overwrite: bool) -> Iterator[IO[str] | None]:
+    """A text file that takes its place only once it is whole."""
+    if file is None:
+        yield None
+        return
+    _check_free(file, overwrite)
+    with tempfile.TemporaryDirectory(prefix=".", dir=file.parent) as folder:
+        draft = Path(folder, file.name)
+        with draft.open("w", encoding="utf-8", errors="surrogateescape", newline="") as stream:
+            yield stream
+        draft.replace(file)
+
+
+def _stem(file: File) -> str:
+    return os.path.splitext(os.path.basename(file.name))[0]
+
+
+class Predictions:
+    def __init__(self, classifier: Classifier, inputs: Iterable[Path | File]) -> None:
+        self.classifier = classifier
+        self.files = [
+            file
+            for each in inputs
+            for file in ([each] if isinstance(each, File) else images_in(each))
+        ]
+        self.skipped: list[Skipped] = []
+
+    @property
+    def answered(self) -> int:
+        return len(self.files) - len(self.skipped)
+
+    def _skip(self, error: UnreadableImage) -> None:
+        self.skipped.append(Skipped(error.name, error.reason))
+        say(f"Skipped {error}")
+
+    def answers(self) -> Iterator[tuple[File, np.ndarray]]:
+        results = progress("Classifying", self.classifier.stream(self.files), len(self.files))
+        for file, result in zip(self.files, results, strict=True):
+            if result.error:
+                self._skip(result.error)
+            elif result.probabilities is not None:
+                yield file, result.probabilities
+
+    def plain(self) -> Table:
+        rows = ((file.name, *decide(self.classifier, row)) for file, row in self.answers())
+        return COLUMNS, rows
+
+    def kaggle(self, label: str) -> Table:
+        """Ids are file names without the extension, in the order of their numbers."""
+        index = self.classifier.label_id(label)
+        [(commonest, count)] = Counter(map(_stem, self.files)).most_common(1)
+        if count > 1:
+            raise HfVitError(
+                f"{count} images have the id {commonest!r}. Name only the test images."
+            )
+        self.files.sort(key=lambda file: re.sub(r"\d+", lambda n: n[0].zfill(20), _stem(file)))
+        return ("id", "label"), ((_stem(file), str(row[index])) for file, row in self.answers())
+
+    def _pictures(self, folder: Path, prefix: str, overwrite: bool) -> list[Path]:
+        """A PNG's name for each file, numbered where two would be the same."""
+        taken, names = set(), []
+        for place, file in enumerate(self.files):
+            stem = prefix + _stem(file)
+            while stem.casefold() in taken:
+                stem = f"{stem}-{place + 1}"
+            taken.add(stem.casefold())
+            names.append(folder / f"{stem}.png")
+        return self._checked(names, overwrite)
+
+    def _checked(self, pictures: list[Path], overwrite: bool) -> list[Path]:
+        inputs = {os.path.realpath(file.path) for file in self.files}
+        for picture in pictures:
+            if os.path.realpath(picture) in inputs:
+                raise HfVitError(f"{picture} is one of the inputs. Choose another --out.")
+            _check_free(picture, overwrite)
+        return pictures
+
+    def tiles(self, side: int | None, table: Path | None, overwrite: bool) -> Table:
+        """A row for each tile. Each picture's class map is drawn beside `table`."""
+        maps = table and self._pictures(table.parent, f"{table.stem}-", overwrite)
+
+        def rows() -> Iterator[Sequence[Any]]:
+            for place, file in enumerate(self.files):
+                watch = partial(progress, _stem(file), unit="tile")
+                try:
+                    tiles = classify_tiles(self.classifier, file, side, watch=watch)
+                except UnreadableImage as error:
+                    self._skip(error)
+                    continue
+                if maps:
+                    tiles.figure().save(maps[place])
+                    say(f"Class map: {maps[place]}")
+                for box, row in zip(tiles.boxes, tiles.probabilities, strict=True):
+                    yield file.name, *decide(self.classifier, row), *box
+
+        return (*COLUMNS, "left", "top", "right", "bottom"), rows()
+
+    def overlays(self, out: Path, overwrite: bool, **options: Any) -> list[dict[str, Any]]:
+        """`out` is a folder or, for one image, a PNG. `options` are those of `explain`."""
+        if out.suffix.lower() != ".png":
+            pictures = self._pictures(out, "", overwrite)
+        elif len(self.files) == 1:
+            pictures = self._checked([out], overwrite)
+        else:
+            raise HfVitError(f"{len(self.files)} images need a folder as --out, not {out}.")
+        drawn = []
+        for file, picture in zip(progress("Explaining", self.files), pictures, strict=True):
+            try:
+                explanation = self.classifier.explain(file, **options)
+            except UnreadableImage as error:
+                self._skip(error)
+                continue
+            explanation.overlay().save(picture, compress_level=1)
+            answer = {"label": explanation.label, "score": explanation.score}
+            drawn.append({"file": file.name, **answer, "out": str(picture)})
+        return drawn
+
+    @staticmethod
+    def write(stream: IO[str], columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+        """Text that a spreadsheet would run as a formula gets the apostrophe that marks it as text."""
+        writer = csv.writer(stream, lineterminator="\n")
+        writer.writerow(columns)
+        for row in rows:
+            writer.writerow(f"'{c}" if isinstance(c, str) and _FORMULA.match(c) else c for c in row)

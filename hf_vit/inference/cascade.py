@@ -1,0 +1,124 @@
+"""What `optimize` writes: cheaper forms of a model, the first handing unsure images to the next."""
+
+import json
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from hf_vit.console import say
+from hf_vit.data.preprocess import Preprocessing
+from hf_vit.errors import HfVitError
+from hf_vit.inference.int8 import has_int8, quantized
+from hf_vit.inference.runtime import Runtime
+from hf_vit.models.base import Encoder, ImageClassifier
+from hf_vit.weights.load import OPTIMIZED_FILES, identity
+from hf_vit.weights.save import write_json
+
+FORMAT_VERSION = 1
+PLAN_FILE, TENSORS_FILE = OPTIMIZED_FILES
+
+
+@dataclass(eq=False)
+class Stage:
+    size: tuple[int, int]
+    int8: bool
+    weight: Tensor  # of a head for this size
+    bias: Tensor
+    margin: float = 0.0  # Images with a smaller margin go on to the next stage.
+
+    def to(self, device: torch.device) -> "Stage":
+        return replace(self, weight=self.weight.to(device), bias=self.bias.to(device))
+
+    def __str__(self) -> str:
+        return f"{self.size[0]} px{' int8' if self.int8 else ''}"
+
+
+def margins(logits: Tensor, multi_label: bool) -> Tensor:
+    """How far each image is from another answer, from 0 to 1."""
+    if multi_label:
+        return (2 * logits.sigmoid() - 1).abs().amin(1)
+    best = logits.softmax(1).topk(2).values
+    return best[:, 0] - best[:, 1]
+
+
+def encode(
+    encoder: Encoder, preprocessing: Preprocessing, pixels: Tensor, size: tuple[int, int]
+) -> Tensor:
+    """Pooled features of a uint8 batch, reduced to `size`."""
+    if pixels.shape[-2:] != size:
+        pixels = pixels if pixels.is_cpu else pixels.float()
+        pixels = F.interpolate(pixels, size, mode="bicubic", antialias=True)
+    return encoder(preprocessing.normalize(pixels), pooled_only=True).pooler_output
+
+
+@dataclass
+class Cascade:
+    model: ImageClassifier
+    preprocessing: Preprocessing
+    stages: list[Stage]
+    int8: Encoder | None  # Where there is none, int8 stages run in floats.
+
+    def __call__(self, pixels: Tensor, first: int = 0) -> Tensor:
+        stage = self.stages[first]
+        encoder = self.int8 if stage.int8 and self.int8 else self.model.encoder
+        features = encode(encoder, self.preprocessing, pixels, stage.size)
+        with torch.autocast(pixels.device.type, enabled=False):
+            logits = F.linear(features.float(), stage.weight, stage.bias)
+        if first + 1 < len(self.stages):
+            unsure = margins(logits, self.model.multi_label) < stage.margin
+            if unsure.any():
+                logits[unsure] = self(pixels[unsure], first + 1)
+        return logits
+
+
+def save_plan(
+    folder: Path,
+    model: ImageClassifier,
+    stages: list[Stage],
+    codings: dict[str, Tensor],
+    measured: dict[str, Any],
+) -> None:
+    tensors = {f"int8.{name}": coding for name, coding in codings.items()}
+    for index, stage in enumerate(stages):
+        tensors |= {f"head.{index}.weight": stage.weight, f"head.{index}.bias": stage.bias}
+    save_file({k: t.cpu().contiguous().clone() for k, t in tensors.items()}, folder / TENSORS_FILE)
+    plan = [{"size": each.size, "int8": each.int8, "margin": each.margin} for each in stages]
+    head = {"format_version": FORMAT_VERSION, "model": identity(model)}
+    write_json(folder / PLAN_FILE, head | {"stages": plan, "measured": measured})
+    shutil.copymode(folder / PLAN_FILE, folder / TENSORS_FILE)
+
+
+def load_cascade(
+    folder: Path, model: ImageClassifier, preprocessing: Preprocessing, runtime: Runtime
+) -> Cascade | None:
+    """`model` must still be in fp32, as the int8 weights are made from it."""
+    if not (folder / PLAN_FILE).exists():
+        return None
+    plan = json.loads((folder / PLAN_FILE).read_bytes())
+    if plan["format_version"] > FORMAT_VERSION:
+        raise HfVitError(f"{folder / PLAN_FILE} is from a newer hf-vit. Upgrade hf-vit.")
+    if plan["model"] != identity(model):
+        say(f"{PLAN_FILE} was made for other weights and is not used. Run `hf-vit optimize` again.")
+        return None
+    tensors = load_file(folder / TENSORS_FILE)
+    stages = [
+        Stage(
+            tuple(each["size"]),
+            each["int8"],
+            tensors.pop(f"head.{index}.weight"),
+            tensors.pop(f"head.{index}.bias"),
+            each["margin"],
+        ).to(runtime.device)
+        for index, each in enumerate(plan["stages"])
+    ]
+    codings = {name.removeprefix("int8."): coding for name, coding in tensors.items()}
+    int8 = (
+        quantized(model.encoder, codings, runtime.dtype) if codings and has_int8(runtime) else None
+    )
+    return Cascade(model, preprocessing, stages, int8)

@@ -1,0 +1,210 @@
+"""A trained model, ready to answer and to say why."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+from numbers import Integral
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hf_vit.data.images import ImageInput, UnreadableImage, name_of
+from hf_vit.data.names import class_key
+from hf_vit.errors import HfVitError
+from hf_vit.inference import attention, evidence
+from hf_vit.inference.cascade import load_cascade
+from hf_vit.inference.explanation import Explanation
+from hf_vit.inference.runtime import Runtime, pixel_batches
+from hf_vit.weights.load import Loaded, load_model
+
+METHODS = ("evidence", "rollout", "attention")
+
+
+class Result(NamedTuple):
+    """One image's probabilities, or the reason that it has none."""
+
+    name: str
+    probabilities: np.ndarray | None
+    error: UnreadableImage | None
+
+
+class Classifier:
+    """Safe to share between threads.
+
+    Args:
+        device: By default a GPU, if there is one.
+        dtype: "float32", "bfloat16" or "float16". By default the fastest that the device has.
+        compile: Use `torch.compile`, with CUDA graphs on a GPU. It pays only on long jobs.
+        optimized: Answer with the faster form that `hf-vit optimize` saved, if there is one.
+    """
+
+    def __init__(
+        self,
+        loaded: Loaded,
+        device: Any = None,
+        dtype: Any = None,
+        compile: bool = False,
+        optimized: bool = True,
+    ) -> None:
+        self.runtime = Runtime.choose(device, dtype)
+        self.model = loaded.require_head().eval().requires_grad_(False).to(self.runtime.device)
+        self.preprocessing, self.folder = loaded.preprocessing, loaded.folder
+        self._cascade = None
+        if optimized and self.folder:
+            self._cascade = load_cascade(self.folder, self.model, self.preprocessing, self.runtime)
+        self.runtime.place(self.model.encoder)
+        names = self.model.config.id2label
+        self.labels: list[str] = [str(names[index]) for index in range(len(names))]
+        self._forward: Callable[..., Any] = self.model
+        if compile:
+            self._forward = torch.compile(self.model, mode="reduce-overhead")
+
+    @classmethod
+    def from_pretrained(cls, model: str | os.PathLike, **options: Any) -> Self:
+        """A folder or a Hub id: ours, or a supported checkpoint of transformers or timm."""
+        return cls(load_model(model), **options)
+
+    @property
+    def multi_label(self) -> bool:
+        return self.model.multi_label
+
+    @cached_property
+    def _spellings(self) -> list[dict[str, set[int]]]:
+        """Class ids by exact name, by name in any case, and by each of ImageNet's synonyms."""
+        exact, any_case, synonyms = (defaultdict(set) for _ in range(3))  # type: ignore[var-annotated]
+        for index, name in enumerate(self.labels):
+            exact[name].add(index)
+            any_case[class_key(name)].add(index)
+            for synonym in name.split(","):
+                synonyms[class_key(synonym)].add(index)
+        return [exact, any_case, synonyms]
+
+    def named(self, name: str) -> int | None:
+        """The id of the class with this name, if there is one."""
+        exact, any_case, synonyms = self._spellings
+        ids = exact.get(name) or any_case.get(class_key(name)) or synonyms.get(class_key(name))
+        if ids and len(ids) > 1:
+            raise HfVitError(f"Several classes are called {name!r}. Use an id: {sorted(ids)}.")
+        return min(ids) if ids else None
+
+    def label_id(self, label: str | int) -> int:
+        """From a name or an id."""
+        if isinstance(label, str) and (found := self.named(label)) is not None:
+            return found
+        is_id = label.isdecimal() if isinstance(label, str) else isinstance(label, Integral)
+        if is_id and 0 <= int(label) < len(self.labels):
+            return int(label)
+        shown = "; ".join(self.labels[:8]) + ("; …" if len(self.labels) > 8 else "")
+        raise HfVitError(f"The model has no class {label!r}. Its classes are: {shown}")
+
+    def logits(self, pixels: Tensor) -> Tensor:
+        """For a uint8 batch from `preprocessing.fit`, on the model's device."""
+        with torch.inference_mode(), self.runtime.autocast():
+            if self._cascade:
+                return self._cascade(pixels)
+            return self._forward(self.preprocessing.normalize(pixels)).logits
+
+    def activate(self, logits: Tensor) -> np.ndarray:
+        logits = logits.detach().float()
+        return (logits.sigmoid() if self.multi_label else logits.softmax(-1)).cpu().numpy()
+
+    def stream(self, images: Iterable[ImageInput]) -> Iterator[Result]:
+        """Results in order, in flat memory. An unreadable image is reported and stops nothing."""
+        size = self.runtime.batch_size(self.preprocessing)
+        for sources, errors, pixels in pixel_batches(images, self.preprocessing, size):
+            rows = iter(
+                self.activate(self.logits(self.runtime.send(pixels))) if len(pixels) else ()
+            )
+            for source, error in zip(sources, errors, strict=True):
+                yield Result(name_of(source), None if error else next(rows), error)
+
+    def probabilities(self, images: ImageInput | Iterable[ImageInput]) -> np.ndarray:
+        """[images, classes]. An unreadable image raises; use `stream` to carry on past it."""
+        rows = []
+        for result in self.stream([images] if isinstance(images, ImageInput) else images):
+            if result.error:
+                raise result.error
+            rows.append(result.probabilities)
+        return np.array(rows, dtype=np.float32).reshape(-1, len(self.labels))
+
+    def predict(self, images: ImageInput | Iterable[ImageInput], top_k: int = 5) -> list[Any]:
+        """As `pipeline` answers: a list of `label` and `score` for each image, best first."""
+        if top_k < 1:
+            raise HfVitError("top_k must be at least 1.")
+        answers = [
+            [{"label": self.labels[n], "score": float(row[n])} for n in np.argsort(-row)[:top_k]]
+            for row in self.probabilities(images)
+        ]
+        return answers[0] if isinstance(images, ImageInput) else answers
+
+    def explain(
+        self,
+        image: ImageInput,
+        label: str | int | None = None,
+        method: str = "evidence",
+        *,
+        block: int = -1,
+        head: int | None = None,
+        point: tuple[float, float] | None = None,
+    ) -> Explanation:
+        """Where in the picture the answer comes from.
+
+        Args:
+            label: A name or an id. By default, the predicted class.
+            method: "evidence" for the class; "rollout" of attention through all blocks; or the raw
+                "attention" of one block. The last two are the same for every class.
+            block, head: For "attention", counted from 0. Heads are averaged by default.
+            point: For "attention": x and y, in the picture's pixels, of the patch whose attention
+                is wanted. By default, the tokens that the head reads.
+        """
+        if method not in METHODS:
+            raise HfVitError(f"Unknown method {method!r}. Choose from {', '.join(METHODS)}.")
+        if method != "attention" and (block, head, point) != (-1, None, None):
+            raise HfVitError("block, head and point belong to the method 'attention'.")
+        target = None if label is None else self.label_id(label)
+        decoded = self.preprocessing.decode(image)
+        box = self.preprocessing.seen_box(*decoded.image.size)
+        with torch.inference_mode(False), self.runtime.autocast():
+            pixels = self.preprocessing.fit(decoded.image)[None].to(self.runtime.device)
+            pixels = self.preprocessing.normalize(pixels)
+            if method == "evidence":
+                logits, cells, grid = evidence.evidence(self.model, pixels, target)
+            elif method == "rollout":
+                logits, cells, grid = attention.rollout(self.model, pixels)
+            else:
+                place = point and _within(point, decoded.full_size, box)
+                logits, cells, grid = attention.one_block(self.model, pixels, block, head, place)
+        target = int(logits.argmax()) if target is None else target
+        height, width = self.preprocessing.size
+        left, top, right, bottom = box
+        extent = (
+            left,
+            top,
+            left + (right - left) * grid.columns * grid.cell / width,
+            top + (bottom - top) * grid.rows * grid.cell / height,
+        )
+        return Explanation(
+            label=self.labels[target],
+            label_id=target,
+            probabilities=self.activate(logits),
+            cells=cells[grid.prefix :].view(grid.rows, grid.columns).float().cpu().numpy(),
+            extent=extent,
+            seen=(left, top, min(right, extent[2]), min(bottom, extent[3])),
+            size=decoded.full_size,
+            preview=decoded.image,
+            source=image,
+            bit_depth=self.preprocessing.bit_depth,
+        )
+
+
+def _within(
+    point: tuple[float, float], size: tuple[int, int], box: tuple[float, ...]
+) -> tuple[float, float]:
+    """A pixel of the picture, as shares of the model's input."""
+    x, y = ((point[n] / size[n] - box[n]) / (box[n + 2] - box[n]) for n in (0, 1))
+    if not (0 <= x <= 1 and 0 <= y <= 1):
+        raise HfVitError("That point lies outside the part of the picture that the model sees.")
+    return x, y

@@ -1,0 +1,62 @@
+"""Choosing each layer's int8 coding from what it sees on real images."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hf_vit.inference.int8 import quantize_weight
+from hf_vit.models.base import Encoder
+
+# How much of the inputs' unevenness moves into the weights (SmoothQuant, arXiv 2211.10438).
+MIGRATIONS = (0.35, 0.5, 0.65, 0.8)
+# A layer whose output would be further off than this, relatively, stays in floats.
+WORST_ERROR = 0.06
+ROWS_A_BATCH = 96
+
+
+def _coding(layer: nn.Linear, low: Tensor, high: Tensor, migration: float) -> Tensor:
+    span = (high - low).clamp(min=1e-3 * (high - low).median().item() + 1e-8)
+    steps = span**migration / layer.weight.abs().amax(0).clamp(min=1e-6) ** (1 - migration)
+    steps = steps * (span / steps).max() / 250
+    # A channel that needs few codes starts low, where bf16 counts most finely, with room to spare.
+    room = torch.minimum(span / steps, 255 - span / steps) / 2
+    return torch.stack([1 / steps, (room - low / steps).round()]).bfloat16().float()
+
+
+def _error(layer: nn.Linear, coding: Tensor, x: Tensor, exact: Tensor) -> float:
+    gain, zero = coding
+    weight, scales = quantize_weight(layer, 1 / gain)
+    codes = (x * gain + zero).round().clamp(0, 255) - zero
+    off = F.linear(codes, weight) * scales - exact
+    return (off.norm(dim=1) / exact.norm(dim=1).clamp(min=1e-9)).square().mean().sqrt().item()
+
+
+@torch.no_grad()
+def calibrate(encoder: Encoder, batches: list[Tensor]) -> dict[str, Tensor]:
+    """Codings for the layers of an fp32 encoder that bear int8, from normalized pixels."""
+    layers = {
+        n: m for n, m in encoder.blocks.named_modules(prefix="blocks") if type(m) is nn.Linear
+    }
+    seen: dict[nn.Module, list[tuple[Tensor, ...]]] = {layer: [] for layer in layers.values()}
+    chance = torch.Generator().manual_seed(0)
+
+    def note(layer: nn.Module, inputs: tuple[Tensor]) -> None:
+        rows = inputs[0].flatten(0, -2)
+        sample = rows[torch.randint(len(rows), (ROWS_A_BATCH,), generator=chance)]
+        seen[layer].append((rows.amin(0)[None], rows.amax(0)[None], sample))
+
+    hooks = [layer.register_forward_pre_hook(note) for layer in layers.values()]
+    for batch in batches:
+        encoder(batch)
+    for hook in hooks:
+        hook.remove()
+    codings = {}
+    for name, layer in layers.items():
+        lows, highs, rows = map(torch.cat, zip(*seen[layer], strict=True))
+        rows = rows[:: -(-len(rows) // 256)]
+        exact = F.linear(rows, layer.weight)
+        tried = [_coding(layer, lows.amin(0), highs.amax(0), each) for each in MIGRATIONS]
+        errors = [_error(layer, coding, rows, exact) for coding in tried]
+        if min(errors) <= WORST_ERROR:
+            codings[name] = tried[errors.index(min(errors))]
+    return codings

@@ -1,0 +1,41 @@
+"""`hf-vit evaluate`."""
+
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from hf_vit.data.catalog import Catalog
+from hf_vit.errors import HfVitError
+from hf_vit.inference.classifier import Classifier
+from hf_vit.reports.html import REPORT_FILE, write_report
+from hf_vit.reports.scoring import LEFT_OUT, score_examples, trained_digests
+from hf_vit.weights.save import METRICS_FILE, run_folder, write_json
+
+
+def next_report_folder(model: str) -> Path:
+    """A new folder in the model's run folder, which for a Hub model lies in the current one."""
+    runs = run_folder(Path(model if Path(model).is_dir() else Path(model).name))
+    return next(new for n in count(1) if not (new := runs / f"evaluation-{n}").exists())
+
+
+def evaluate(
+    classifier: Classifier, catalog: Catalog, out: Path, keep_trained: bool = False
+) -> dict[str, Any]:
+    """Score the test split, or everything if there is none, and write the report to `out`."""
+    catalog.require_labels(1)
+    test, trained = catalog.split("test"), set()
+    if classifier.folder and not keep_trained:
+        trained = trained_digests(run_folder(classifier.folder), classifier.model)
+    name = "test split" if test else "all of the data"
+    scored = score_examples(classifier, test or catalog.examples, name, trained)
+    if not scored.examples:
+        why, most = max(scored.left_out.items(), key=lambda item: item[1])
+        raise HfVitError(
+            f"Nothing is left to evaluate: {most:,} images were left out, {LEFT_OUT[why]}.\n"
+            "Name other images, or add --keep-trained to score the training images too."
+        )
+    metrics = scored.metrics(classifier) | {"skipped_files": len(catalog.skipped)}
+    out.mkdir(parents=True, exist_ok=True)
+    write_json(out / METRICS_FILE, metrics)
+    write_report(out / REPORT_FILE, classifier, metrics, scored, scored, catalog.skipped)
+    return metrics | {"report": str(out / REPORT_FILE)}

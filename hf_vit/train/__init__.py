@@ -1,0 +1,1 @@
+"""Recipes, head fitting and fine-tuning under the Trainer."""

@@ -1,0 +1,133 @@
+"""A Linformer from a pretrained ViT: copy the weights, then learn to give the ViT's features."""
+
+import copy
+import math
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hf_vit.data.catalog import load_catalog
+from hf_vit.data.examples import Example
+from hf_vit.errors import HfVitError
+from hf_vit.models.base import Encoder, ImageClassifier
+from hf_vit.models.linformer import HFLinformerConfig, SequenceProjection
+from hf_vit.models.vit import HFViTConfig
+from hf_vit.train.job import Job, join_processes
+from hf_vit.train.options import Options
+from hf_vit.train.trainer import ImageTrainer, image_rows, training_arguments
+from hf_vit.weights.load import Loaded, assemble, load_model
+from hf_vit.weights.save import check_output, save_model
+
+SHORTENING_FIELDS = ("k", "sharing")
+PROJECTION_RATE = 1.0
+BATCH, LEARNING_RATE = 8, 3e-4
+CONVERSION_STEPS = 2000
+
+
+def untrained_linformer(teacher: Loaded, **shortening: Any) -> Loaded:
+    """The ViT's weights, with projections that start by averaging each 2×2 patches."""
+    config, encoder = teacher.model.config, teacher.encoder
+    if type(config) is not HFViTConfig:
+        raise HfVitError("Only a ViT can be turned into a Linformer.")
+    side = min(teacher.preprocessing.size)
+    grid = config.grid(side, side)
+    fields = config.to_dict() | {"image_size": side, "k": 1 + math.ceil(grid.rows / 2) ** 2}
+    del fields["model_type"]
+    config = HFLinformerConfig.from_dict(fields | shortening)
+    if config.k < 1:
+        raise HfVitError("k must be at least 1.")
+    tensors = {n.removeprefix("encoder."): t.clone() for n, t in teacher.model.state_dict().items()}
+    if "pos_embed" in tensors:
+        tensors["pos_embed"] = encoder.positions(grid).detach().clone()
+    for index in range(config.projection_count):
+        projection = SequenceProjection(config)
+        for name, start in zip(("weight", "bias"), projection.pooling_start(), strict=True):
+            tensors[f"projections.{index}.{name}"] = start.expand_as(
+                getattr(projection, name)
+            ).clone()
+    return replace(teacher, model=assemble(config, tensors))
+
+
+class Imitation:
+    """The distance from the teacher's tokens after every block, and from its pooled output."""
+
+    def __init__(self, job: Job, teacher: Encoder) -> None:
+        self.runtime, self.teacher = job.runtime, copy.deepcopy(teacher).eval()
+        self.runtime.place(self.teacher)
+
+    def __call__(self, model: nn.Module, pixels: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+        with torch.no_grad(), self.runtime.autocast():
+            wanted = self.teacher(pixels, output_hidden_states=True)
+        got = model(pixel_values=pixels, output_hidden_states=True)
+
+        def distance(ours: Tensor, theirs: Tensor) -> Tensor:
+            # A few tokens have huge norms, so each counts by its direction alone.
+            return 1 - F.cosine_similarity(ours.float(), theirs.float(), dim=-1)
+
+        pairs = list(zip(got.hidden_states, wanted.hidden_states, strict=True))[2::2]
+        blocks = sum(distance(*pair).mean() for pair in pairs) / max(1, len(pairs))
+        last = distance(got.last_hidden_state, wanted.last_hidden_state)
+        return blocks + last.mean() + last[:, 0].mean(), got.pooler_output
+
+
+def distill(
+    job: Job, teacher: Loaded, student: Loaded, images: list[Example], steps: int
+) -> Loaded:
+    """Only attention learns. The MLPs hold most of what the ViT knows, and stay as they are."""
+    if not steps:
+        return student
+    encoder = student.encoder
+    for name, parameter in encoder.named_parameters():
+        parameter.requires_grad_(any(part in name for part in (".attn.", "norm", "projections.")))
+    arguments = training_arguments(
+        job,
+        "distilling",
+        len(images),
+        max_steps=steps,
+        per_device_train_batch_size=BATCH,
+        learning_rate=LEARNING_RATE,
+        warmup_steps=0.05,
+        weight_decay=0,
+    )
+    trainer = ImageTrainer(
+        job,
+        "Distilling",
+        student.preprocessing,
+        Imitation(job, teacher.encoder),
+        lambda name: PROJECTION_RATE if "projections." in name else 1,
+        model=encoder,
+        args=arguments,
+        train_dataset=image_rows(images, student.preprocessing),
+    )
+    trainer.train_or_resume()
+    tensors = trainer.trained_tensors()
+    if isinstance(student.model, ImageClassifier):
+        tensors |= student.model.head.state_dict(prefix="head.")
+    return replace(student, model=assemble(student.model.config, tensors))
+
+
+def convert_to_linformer(
+    model: str, data: Any, out: Path, overwrite: bool, steps: int | None, k: int | None
+) -> None:
+    """Labels are not used, and a test split is left alone."""
+    check_output(out, overwrite)
+    steps = CONVERSION_STEPS if steps is None else steps
+    options = Options(min_crop=0.25, distill_steps=steps, config={} if k is None else {"k": k})
+    torch.manual_seed(options.seed)
+    teacher = load_model(model)
+    student = untrained_linformer(teacher, **options.config)
+    catalog = load_catalog(data)
+    images = [each for each in catalog.examples + catalog.unlabelled if each.split != "test"]
+    if not images:
+        raise HfVitError(f"{data} has no images to distil on, outside a test split.")
+    job = Job.begin(options, *join_processes(options), out, student, images)
+    student = distill(job, teacher, student, images, steps)
+    job.processes.wait_for_everyone()
+    if job.processes.is_main_process:
+        save_model(student, out)
+        shutil.rmtree(job.work)

@@ -1,0 +1,77 @@
+"""What every stage of a run shares, on every process."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from accelerate import PartialState
+from accelerate.utils import broadcast_object_list
+
+from hf_vit.data.examples import Example
+from hf_vit.errors import HfVitError
+from hf_vit.inference.runtime import Runtime, choose_device
+from hf_vit.train.options import Options
+from hf_vit.weights.load import Loaded
+from hf_vit.weights.save import run_folder
+
+T = TypeVar("T")
+
+
+def join_processes(options: Options) -> tuple[PartialState, Runtime]:
+    """Under `accelerate launch`, each process gets its own device."""
+    device = choose_device("cpu" if options.trainer.get("use_cpu") else options.device)
+    if device.index is not None:
+        raise HfVitError("For training, use --device cuda and choose with CUDA_VISIBLE_DEVICES.")
+    processes = PartialState(cpu=device.type == "cpu")
+    launched = {"bf16": "bfloat16", "fp16": "float16"}
+    asked = [name for flag, name in launched.items() if options.trainer.get(flag)]
+    if not asked and options.trainer.get("bf16") is False:
+        asked = ["float32"]
+    dtype = options.dtype or (asked[0] if asked else None)
+    return processes, Runtime.choose(device if device.type == "cpu" else processes.device, dtype)
+
+
+@dataclass
+class Job:
+    options: Options
+    processes: PartialState
+    runtime: Runtime
+    work: Path  # caches and checkpoints of this very data and these very options
+
+    @classmethod
+    def begin(
+        cls,
+        options: Options,
+        processes: PartialState,
+        runtime: Runtime,
+        out: Path,
+        start: Loaded,
+        examples: Iterable[Example],
+    ) -> "Job":
+        setting = (processes.num_processes, runtime.device.type, runtime.dtype)
+        work = run_folder(out) / f"work-{_fingerprint(options, start, examples, setting)}"
+        work.mkdir(parents=True, exist_ok=True)
+        return cls(options, processes, runtime, work)
+
+    def on_first(self, function: Callable[[], T]) -> T:
+        """Run on the first process alone, and give every process the result."""
+        result = function() if self.processes.is_main_process else None
+        return broadcast_object_list([result])[0] if self.processes.num_processes > 1 else result  # type: ignore[return-value]
+
+
+def _fingerprint(options: Options, start: Loaded, examples: Iterable[Example], setting: Any) -> str:
+    """Differs whenever anything differs that a cache or checkpoint depends on."""
+    described = asdict(options) | {"chosen": sorted(options.chosen)}
+    facts = [described, start.model.config.to_dict(), asdict(start.preprocessing), setting]
+    digest = hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode())
+    for tensor in start.model.state_dict().values():
+        digest.update(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+    for example in examples:
+        digest.update(
+            example.digest + repr((example.labels, example.split, example.group)).encode()
+        )
+    return digest.hexdigest()[:16]

@@ -1,0 +1,41 @@
+"""hf-vit's own training options. Each is a flag, a recipe key and an argument of `finetune`."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from hf_vit.data.examples import VALIDATION_SHARE, DataOptions, option
+
+
+@dataclass(frozen=True)
+class Options(DataOptions):
+    model: str = option("vit", "vit, swin, linformer, a model folder or a Hub id")
+    effort: Literal["fast", "balanced", "full"] = option("balanced", "fast, balanced or full")
+    pretrained: bool = option(True, "false starts from random weights")
+    preset: str | None = option(None, "size of a new model, such as Ti, S or B")
+    image_size: int | None = option(None, "side of the model's input, in pixels", ge=8, le=4096)
+    image_scale: float = option(1.0, "that side, as a share of the base model's", gt=0, le=8)
+    seed: int = option(0, "for splits, shuffling, augmentation and new weights", ge=0, lt=2**32)
+    validation_share: float = option(
+        VALIDATION_SHARE, "held out when the data has no validation split", gt=0, le=0.5
+    )
+    balance_classes: bool = option(False, "weigh every class the same, however few its images")
+    flips: Literal["none", "mirror", "all"] = option(
+        "mirror", "none, mirror, or all flips and quarter turns for tiles that have no 'up'"
+    )
+    min_crop: float = option(0.5, "smallest share of a picture that a crop keeps", gt=0, le=1)
+    colour_jitter: float = option(0.1, "largest change in brightness, contrast, colour", ge=0, lt=1)
+    trivial_augment: bool = option(False, "add TrivialAugment")
+    mixup: float = option(0.0, "mixup's alpha; 0 for none", ge=0)
+    tuned_share: float = option(1.0, "share of the blocks that are tuned, from the top", ge=0, le=1)
+    layer_decay: float = option(1.0, "learning rate of a block relative to the next", gt=0, le=1)
+    epoch_decay: float | None = option(None, "step the rate by this each epoch", gt=0, le=1)
+    lora_rank: int | None = option(None, "tune LoRA adapters of this rank, merged on save", ge=1)
+    distill_steps: int | None = option(None, "steps that turn a ViT into a Linformer", ge=0)
+    device: str | None = option(None, "cpu, cuda or mps; by default a GPU if there is one")
+    dtype: str | None = option(None, "float32, bfloat16 or float16; by default the fastest")
+
+    # Checked fields of TrainingArguments and of the model's config.
+    trainer: dict[str, Any] = field(default_factory=dict)
+    config: dict[str, Any] = field(default_factory=dict)
+    # The names that the user's recipe and flags set, as opposed to the effort's defaults.
+    chosen: frozenset[str] = frozenset()

@@ -1,0 +1,86 @@
+"""The first stage of every effort: a head on the frozen encoder."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hf_vit.data.splits import assign_folds
+from hf_vit.models.base import Encoder, ImageClassifier
+from hf_vit.train.features import extract_features
+from hf_vit.train.head import Head, calibrate, choose_head
+from hf_vit.train.job import Job
+from hf_vit.train.task import Outcome, Task
+from hf_vit.weights.load import Loaded, assemble, reconfigured
+
+FOLDS = 5
+
+
+class Probe(NamedTuple):
+    outcome: Outcome
+    # A head that has not seen the validation images, for tuning to start from and to beat.
+    start: ImageClassifier
+    validation_logits: Tensor
+    error_rate: float
+
+
+def _readings(encoder: Encoder) -> list[dict[str, Any]]:
+    """What a head might read, from least to most.
+
+    Earlier blocks tell textures apart, as in tissue or materials, but mislead when a class has
+    only a few examples.
+    """
+    depth = len(encoder.blocks)
+    earlier = sorted({depth * sixth // 6 - 1 for sixth in range(1, 6)} - {-1})
+    poolings = ["class", "class+mean"] if encoder.grids(1, 1)[-1].prefix else ["mean"]
+    readings = [(pooling, list[int]()) for pooling in poolings]
+    readings += [(poolings[-1], blocks) for blocks in (earlier[-2:], earlier) if blocks]
+    return [{"pooling": pooling, "extra_pooled_blocks": blocks} for pooling, blocks in readings]
+
+
+def _columns(encoder: Encoder, reading: dict[str, Any]) -> Tensor:
+    """Where a reading lies in the features of the fullest one. Blocks are in rising order."""
+    config, own = encoder.config, reconfigured(encoder.config, **reading)
+    skipped_mean = config.block_widths[-1] if own.pooling != config.pooling else 0
+    return torch.arange(own.pooled_size) + config.pooled_size - own.pooled_size - skipped_mean
+
+
+def fit_probe(job: Job, start: Loaded, task: Task, tuning_follows: bool) -> Probe:
+    readings = _readings(start.encoder)
+    encoder = assemble(
+        reconfigured(start.encoder.config, **readings[-1]), start.encoder.state_dict()
+    )
+    features = extract_features(job, replace(start, model=encoder), task.train + task.validation)
+    targets, pooled = task.targets(task.pool), len(task.pool)
+
+    def fit() -> tuple[int, Head, Head, Tensor, Tensor, Tensor, list[tuple[int, float]]]:
+        assert features is not None
+        folds = torch.tensor(assign_folds(task.pool, FOLDS, job.options.seed))
+        candidates = [_columns(encoder, reading) for reading in readings]
+        choice = choose_head(features[:pooled], candidates, targets, folds)
+        factor = calibrate(choice.logits, targets.take(choice.held_out))[0]
+        head = unseen = choice.fit().scaled(factor)
+        if tuning_follows and pooled > len(task.train):
+            unseen = choice.fit(torch.arange(pooled) < len(task.train)).scaled(factor)
+        validation = unseen(features[len(task.train) :, choice.problem.columns])
+        curve = choice.learning_curve(folds) if len(choice.held_out) else []
+        logits = choice.logits * factor
+        return choice.candidate, head, unseen, choice.held_out, logits, validation, curve
+
+    chosen, head, unseen, rows, logits, validation, curve = job.on_first(fit)
+    truth = targets.labels[rows]
+    wrong = ((logits > 0) != truth).any(1) if task.multi_label else logits.argmax(1) != truth
+    outcome = Outcome(
+        model=task.classifier(encoder, head, **readings[chosen]),
+        learnt_from=task.pool,
+        held_out=[task.pool[row] for row in rows],
+        logits=logits,
+        evaluated_on="cross-validation",
+        facts={"trained": "a linear head on the frozen encoder"},
+    )
+    if curve:
+        lines = {"the head, on held-out images": curve}
+        outcome.curves.append({"x": "Training images", "y": "Accuracy", "lines": lines})
+    start_model = task.classifier(encoder, unseen, **readings[chosen])
+    return Probe(outcome, start_model, validation, wrong.sum().item() / max(1, len(wrong)))

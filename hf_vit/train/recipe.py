@@ -1,0 +1,177 @@
+"""From an effort, a recipe and flags, in rising order of precedence, to checked options."""
+
+import dataclasses
+import difflib
+import json
+import os
+import re
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any, get_type_hints
+
+import pydantic
+import yaml
+
+from hf_vit.errors import HfVitError
+from hf_vit.models import ARCHITECTURES
+from hf_vit.train.options import Options
+
+RECIPES = Path(__file__).with_name("recipes")
+MAX_RECIPE_BYTES, MAX_NESTING = 100_000, 5
+SHORT_NAMES = {
+    "epochs": "num_train_epochs",
+    "batch_size": "per_device_train_batch_size",
+    "lr": "learning_rate",
+    "depth": "num_hidden_layers",
+    "width": "hidden_size",
+    "heads": "num_attention_heads",
+}
+# Fields of TrainingArguments that hf-vit has to set itself, and what to use in their place.
+MANAGED = {
+    "output_dir": "--out",
+    "push_to_hub": "--push, which uploads no pickles",
+    "resume_from_checkpoint": "the same command again, which resumes by itself",
+    "remove_unused_columns": "nothing: it is always off",
+    "label_names": "--label-column",
+}
+_OWN = {field.name: field for field in dataclasses.fields(Options) if field.metadata}
+
+
+def _parse(text: str, where: str) -> Any:
+    """YAML whose every value stays text until its field's type is known: `no` may be a word."""
+    try:
+        depth = 0
+        for event in yaml.parse(text):
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_NESTING or isinstance(event, yaml.AliasEvent):
+                raise HfVitError(
+                    f"{where}: aliases, and more than {MAX_NESTING} levels, are refused."
+                )
+        return _plain(yaml.compose(text, yaml.BaseLoader), where)
+    except yaml.YAMLError as error:
+        raise HfVitError(f"{where} is not valid YAML: {' '.join(str(error).split())}") from None
+
+
+def _plain(node: Any, where: str) -> Any:
+    if isinstance(node, yaml.SequenceNode):
+        return [_plain(item, where) for item in node.value]
+    if not isinstance(node, yaml.MappingNode):
+        return node and node.value
+    keys = [_key(str(key.value)) for key, _ in node.value]
+    if twice := next((key for n, key in enumerate(keys) if key in keys[:n]), None):
+        raise HfVitError(f"{where} sets {twice} twice. Keep one.")
+    return {str(key.value): _plain(value, where) for key, value in node.value}
+
+
+def _key(name: str) -> str:
+    key = re.sub(r"[\s-]+", "_", name.strip(" -").lower())
+    return SHORT_NAMES.get(key, key)
+
+
+def read_recipe(name: str | os.PathLike) -> dict[str, Any]:
+    built_in = {file.stem: file for file in RECIPES.glob("*.yaml")}
+    file = Path(name) if os.path.isfile(name) else built_in.get(str(name))
+    if file is None:
+        raise HfVitError(f"--recipe {name} is no file, nor one of {', '.join(sorted(built_in))}.")
+    if file.stat().st_size > MAX_RECIPE_BYTES:
+        raise HfVitError(f"{name} is larger than the limit of {MAX_RECIPE_BYTES:,} bytes.")
+    try:
+        recipe = _parse(file.read_text(encoding="utf-8-sig"), str(name)) or {}
+    except UnicodeDecodeError:
+        raise HfVitError(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
+    if not isinstance(recipe, dict):
+        raise HfVitError(f"{name} must have lines such as `learning_rate: 1e-4`.")
+    return ({"effort": name} if name in ("fast", "balanced", "full") else {}) | recipe
+
+
+def _flatten(settings: Mapping[str, Any], architecture: str | None) -> dict[str, Any]:
+    """A section named for an architecture counts for that architecture alone."""
+    flat = {_key(key): value for key, value in settings.items()}
+    sections = {name: flat.pop(name) for name in ARCHITECTURES if isinstance(flat.get(name), dict)}
+    return flat | {_key(key): value for key, value in sections.get(architecture or "", {}).items()}
+
+
+@cache
+def _trainer_types() -> dict[str, Any]:
+    from transformers import TrainingArguments
+
+    hints = get_type_hints(TrainingArguments)
+    return {field.name: hints[field.name] for field in dataclasses.fields(TrainingArguments)}
+
+
+def _config_types(architecture: str | None) -> dict[str, Any]:
+    kinds = [ARCHITECTURES[architecture]] if architecture else ARCHITECTURES.values()
+    return {
+        name: hint
+        for kind in kinds
+        for owner in reversed(kind.config_class.__mro__)
+        if owner.__module__.startswith("hf_vit")
+        for name, hint in vars(owner).get("__annotations__", {}).items()
+        if name not in ("presets", "format_version", "num_channels")
+    }
+
+
+def _checked(name: str, value: Any, hint: Any) -> Any:
+    """Text, as flags and recipes give it, is read as the field's type."""
+    readings = [os.fspath(value) if isinstance(value, os.PathLike) else value]
+    if isinstance(value, str):
+        word = value.strip().lower()
+        if word.startswith(("[", "{")) and name not in _OWN:
+            readings = [_parse(value, name)]
+        elif word in ("null", "~", ""):
+            readings = [None]
+        readings += [word, value.split(","), *([None] if word == "none" else [])]
+    adapter = pydantic.TypeAdapter(hint, config={"arbitrary_types_allowed": True})
+    complaints = []
+    for reading in readings:
+        try:
+            return adapter.validate_python(reading)
+        except pydantic.ValidationError as error:
+            complaints.append(error.errors()[0]["msg"])
+    raise HfVitError(f"{name} cannot be {value!r}. {complaints[0]}.")
+
+
+def resolve(
+    recipe: str | os.PathLike | None, flags: Mapping[str, Any], architecture: str | None = None
+) -> Options:
+    """With no architecture yet, sections for one are left out and any config field is accepted."""
+    chosen = _flatten(read_recipe(recipe), architecture) if recipe else {}
+    flags = _flatten({key: value for key, value in flags.items() if value is not None}, None)
+    if "preset" in flags and architecture:  # It replaces the recipe's sizes.
+        sizes = next(iter(ARCHITECTURES[architecture].config_class.presets.values()))
+        chosen = {key: value for key, value in chosen.items() if key not in sizes}
+    chosen |= flags
+    own_types = {
+        name: Annotated[field.type, pydantic.Field(**field.metadata["limits"])]
+        for name, field in _OWN.items()
+    }
+    scratch = not _checked("pretrained", chosen.get("pretrained", True), bool)
+    effort = chosen.get("effort", "full" if scratch else Options.effort)
+    effort = _checked("effort", effort, own_types["effort"])
+    settings = _flatten(read_recipe(effort), architecture) | chosen | {"effort": effort}
+    own, trainer, config = {}, {}, {}
+    config_types = _config_types(architecture)
+    for name, value in settings.items():
+        if name in own_types:
+            own[name] = _checked(name, value, own_types[name])
+        elif name in config_types:
+            config[name] = _checked(name, value, config_types[name])
+        elif name in MANAGED:
+            raise HfVitError(f"{name} cannot be set. Use {MANAGED[name]}.")
+        elif name in _trainer_types():
+            trainer[name] = _checked(name, value, _trainer_types()[name])
+            if isinstance(trainer[name], dict):  # TrainingArguments reads the types within
+                trainer[name] = json.dumps(trainer[name])
+        elif name in _config_types(None):
+            raise HfVitError(f"{name} is not a setting of a {architecture} model.")
+        else:
+            known = [*own_types, *config_types, *_trainer_types(), *SHORT_NAMES]
+            guess = "".join(
+                f" Did you mean {n}?" for n in difflib.get_close_matches(name, known, 1)
+            )
+            raise HfVitError(f"Unknown option {name}.{guess or ' See `hf-vit train --help`.'}")
+    if scratch and effort != "full":
+        raise HfVitError(f"--effort {effort} needs pretrained weights. Use --effort full.")
+    return Options(**own, trainer=trainer, config=config, chosen=frozenset(chosen))

@@ -1,0 +1,22 @@
+# The widely copied Linformer-ViT for dogs vs cats, as a baseline.
+model: linformer
+pretrained: false
+effort: full
+image_size: 224
+patch_size: 32
+hidden_size: 128
+num_hidden_layers: 12
+num_attention_heads: 8
+k: 64
+sharing: headwise
+validation_share: 0.2
+min_crop: 0.08
+colour_jitter: 0
+layer_decay: 1
+learning_rate: 3e-5
+epoch_decay: 0.7
+weight_decay: 0
+max_grad_norm: 0
+label_smoothing_factor: 0
+per_device_train_batch_size: 64
+num_train_epochs: 20

@@ -1,0 +1,232 @@
+"""The Trainer, with uint8 batches, augmentation on the device and checkpoints that survive a kill."""
+
+import math
+import os
+import shutil
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
+
+from hf_vit.console import progress, say
+from hf_vit.data.augment import DRAWS, Augmentation
+from hf_vit.data.examples import Example, Source
+from hf_vit.data.parallel import core_count
+from hf_vit.data.preprocess import Preprocessing
+from hf_vit.errors import HfVitError
+from hf_vit.train.job import Job
+
+# The model, normalized pixels and the images' row numbers, to the loss and the logits.
+Objective = Callable[[nn.Module, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+COMPLETE = "complete"
+MOST_STEPS_BETWEEN_SAVES = 1000
+
+
+class Diverged(HfVitError):
+    """The loss stopped being a finite number."""
+
+
+class _LoadRows:
+    def __init__(self, sources: list[Source], preprocessing: Preprocessing) -> None:
+        self.sources, self.preprocessing = sources, preprocessing
+
+    def __call__(self, batch: dict[str, list[int]]) -> dict[str, Any]:
+        return batch | {"pixels": [self.preprocessing.load(self.sources[n]) for n in batch["row"]]}
+
+
+def image_rows(examples: list[Example], preprocessing: Preprocessing) -> datasets.Dataset:
+    """Row numbers, which become uint8 pixels as they are read."""
+    rows = datasets.Dataset.from_dict({"row": range(len(examples))})
+    rows.set_transform(_LoadRows([example.source for example in examples], preprocessing))
+    return rows
+
+
+def training_arguments(job: Job, folder: str, images: int, **settings: Any) -> TrainingArguments:
+    device, dtype = job.runtime
+    on_gpu = device.type == "cuda"
+    batch = settings.get("per_device_train_batch_size", 16)
+    step = batch * job.processes.num_processes * settings.get("gradient_accumulation_steps", 1)
+    steps_an_epoch = math.ceil(images / max(1, step))
+    workers = settings.get("dataloader_num_workers", min(12, core_count() - 1) if on_gpu else 0)
+    defaults = {
+        "per_device_train_batch_size": batch,
+        "per_device_eval_batch_size": 4 * batch if on_gpu else batch,
+        "warmup_steps": 0.1,
+        "lr_scheduler_type": "cosine",
+        "weight_decay": 0.01,
+        "seed": job.options.seed,
+        "use_cpu": device.type == "cpu",
+        "dataloader_num_workers": workers,
+        "dataloader_persistent_workers": workers > 0,
+        "dataloader_pin_memory": on_gpu,
+        "ddp_find_unused_parameters": False,
+        "save_steps": max(20, min(steps_an_epoch, MOST_STEPS_BETWEEN_SAVES)),
+        "logging_steps": max(2, min(50, steps_an_epoch // 5)),
+        "logging_nan_inf_filter": False,
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+    if settings.get("load_best_model_at_end"):
+        defaults["save_strategy"] = settings.get("eval_strategy", "no")
+    fixed = {
+        "bf16": dtype == torch.bfloat16,
+        "fp16": dtype == torch.float16,
+        "remove_unused_columns": False,
+        "label_names": ["row"],
+    }
+    try:
+        return TrainingArguments(str(job.work / folder), **defaults | settings | fixed)
+    except ValueError as error:
+        raise HfVitError(f"The Trainer refuses these options: {error}") from None
+
+
+class Watch(TrainerCallback):
+    """Shows progress, and stops at a loss that is not finite."""
+
+    def __init__(self, title: str) -> None:
+        self.title = title
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.bar = progress(self.title, total=state.max_steps, unit="step")
+        self.bar.n = self.bar.initial = self.bar.last_print_n = state.global_step
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.bar.update()
+
+    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        logs = kwargs["logs"]
+        if not math.isfinite(logs.get("loss", 0) + logs.get("train_loss", 0)):
+            self.bar.close()
+            raise Diverged(
+                f"The loss is not finite at step {state.global_step}. Lower --learning-rate."
+            )
+        if "loss" in logs:
+            self.bar.set_postfix(loss=f"{logs['loss']:.3f}", refresh=False)
+        if "eval_accuracy" in logs:
+            self.bar.set_description(
+                f"{self.title} (validation {logs['eval_accuracy']:.1%})", False
+            )
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.bar.close()
+
+
+class ImageTrainer(Trainer):
+    def __init__(
+        self,
+        job: Job,
+        title: str,
+        preprocessing: Preprocessing,
+        objective: Objective,
+        rate_of: Callable[[str], float],
+        **arguments: Any,
+    ) -> None:
+        """`rate_of` gives a parameter's learning rate, by its name, as a factor."""
+        super().__init__(
+            data_collator=torch.utils.data.default_collate, callbacks=[Watch(title)], **arguments
+        )
+        self.remove_callback(PrinterCallback)
+        self.model_accepts_loss_kwargs = False  # The objective is a mean over its batch.
+        options = self.options = job.options
+        self.preprocessing, self.objective, self.rate_of = preprocessing, objective, rate_of
+        self.augment = Augmentation(
+            options.min_crop, options.flips, options.colour_jitter, options.trivial_augment
+        )
+
+    def compute_loss(
+        self, model: nn.Module, inputs: dict[str, Tensor], return_outputs: bool = False, **_: Any
+    ) -> Any:
+        pixels, rows = inputs["pixels"], inputs["row"].cpu()
+        if model.training:
+            # Chance follows from the seed, the epoch and the image, so that a resumed run, or
+            # another batch size, sees the same pictures.
+            when = [self.args.seed, int(self.state.epoch or 0)]
+            chances = [np.random.default_rng([*when, row]) for row in rows.tolist()]
+            draws = np.stack([chance.random(DRAWS, np.float32) for chance in chances])
+            torch.manual_seed(chances[0].integers(2**62))
+            with torch.autocast(pixels.device.type, enabled=False):
+                pixels = self.augment(pixels, torch.from_numpy(draws))
+        loss, logits = self.objective(model, self.preprocessing.normalize(pixels), rows)
+        return (loss, {"logits": logits}) if return_outputs else loss
+
+    def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
+        if self.optimizer is None:
+            model = self.model if model is None else model
+            kind, settings = self.get_optimizer_cls_and_kwargs(self.args, model)
+            groups = defaultdict(list)
+            for name, parameter in model.named_parameters():
+                if parameter.requires_grad:
+                    # Gains, biases, tokens and positions are not pulled towards zero.
+                    decays = parameter.ndim > 1 and name.endswith("weight")
+                    groups[self.rate_of(name), decays].append(parameter)
+            rate, decay = self.args.learning_rate, self.args.weight_decay
+            self.optimizer: Any = kind(
+                [
+                    {"params": parameters, "lr": rate * factor, "weight_decay": decay * decays}
+                    # The first group's rate is the one that is logged.
+                    for (factor, decays), parameters in sorted(groups.items(), reverse=True)
+                ],
+                **settings,
+            )
+        return self.optimizer
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        if self.options.epoch_decay is None or self.lr_scheduler is not None:
+            return super().create_scheduler(num_training_steps, optimizer)
+        steps = math.ceil(len(self.train_dataset) / self.get_total_train_batch_size(self.args))
+        self.lr_scheduler: Any = torch.optim.lr_scheduler.StepLR(
+            optimizer or self.optimizer, steps, self.options.epoch_decay
+        )
+        return self.lr_scheduler
+
+    def _complete_checkpoints(self) -> list[Path]:
+        markers = Path(self.args.output_dir).glob(f"checkpoint-*/{COMPLETE}")
+        return sorted((each.parent for each in markers), key=lambda f: int(f.name.split("-")[1]))
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        """A checkpoint counts once it is marked, and only then do older ones go."""
+        keep, self.args.save_total_limit = self.args.save_total_limit, None
+        folder = Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")
+        if not (folder / COMPLETE).exists():
+            super()._save_checkpoint(model, trial)
+        self.args.save_total_limit = keep
+        self.accelerator.wait_for_everyone()
+        if not self.args.should_save:
+            return
+        for file in filter(Path.is_file, folder.rglob("*")):
+            with file.open("rb+") as written:
+                os.fsync(written.fileno())
+        (folder / COMPLETE).touch()
+        for old in self._complete_checkpoints()[: -(keep or 1)]:
+            if str(old) != self.state.best_model_checkpoint:
+                (old / COMPLETE).unlink()
+                shutil.rmtree(old)
+
+    def train_or_resume(self) -> None:
+        newest = self._complete_checkpoints()[-1:]
+        if newest:
+            say(f"Resuming from {newest[0].name}.")
+        self.train(str(newest[0]) if newest else None)
+
+    def trained_tensors(self) -> dict[str, Tensor]:
+        """On the CPU, named as `assemble` wants them, with any adapters merged in."""
+        model = self.accelerator.unwrap_model(
+            self.model, keep_fp32_wrapper=False, keep_torch_compile=False
+        )
+        if self.options.lora_rank and hasattr(model, "merge_and_unload"):
+            model = model.merge_and_unload()
+        tensors = model.state_dict()
+        # Under FSDP each process holds a part of each tensor.
+        return {
+            name.removeprefix("encoder."): (
+                t.full_tensor() if hasattr(t, "full_tensor") else t
+            ).cpu()
+            for name, t in tensors.items()
+        }

@@ -1,0 +1,47 @@
+"""The files of a Space. It builds from these alone, with the package beside its app."""
+
+import json
+from importlib.metadata import requires, version
+from pathlib import Path
+
+PACKAGE = Path(__file__).parents[1]
+SHIPPED = (".py", ".yaml", ".html", ".css")
+
+APP = '''"""A Hugging Face Space for the models that are listed here."""
+
+from hf_vit.demo.serve import serve
+
+MODELS = {models}
+
+if __name__ == "__main__":
+    serve(MODELS, host=None)  # A Space sets the address to listen on.
+'''
+
+README = """---
+title: hf-vit
+emoji: 🔍
+sdk: gradio
+sdk_version: {gradio}
+python_version: "3.11"
+app_file: app.py
+models: {models}
+---
+
+Classifies an image and shows the evidence. The `hf_vit` folder belongs beside `app.py`, where
+`hf-vit push --space` puts it. A private model needs a secret called `HF_TOKEN`.
+"""
+
+
+def space_files(models: list[str]) -> dict[str, bytes]:
+    needed = [line for line in requires("hf-vit") or () if "extra ==" not in line]
+    listed = json.dumps(models)
+    texts = {
+        "app.py": APP.format(models=listed),
+        "README.md": README.format(models=listed, gradio=version("gradio")),
+        "requirements.txt": "\n".join(needed) + "\n",
+    }
+    return {name: text.encode() for name, text in texts.items()} | {
+        file.relative_to(PACKAGE.parent).as_posix(): file.read_bytes()
+        for file in sorted(PACKAGE.rglob("*"))
+        if file.suffix in SHIPPED
+    }

@@ -1,4 +1,4 @@
-from hf_vit.cli import main
+from hf_vit.cli import run
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    run()

@@ -1,5 +1,6 @@
 """The `hf-vit` command: arguments in, text out. Libraries load only once a command runs."""
 
+import gc
 import json
 import logging
 import os
@@ -8,6 +9,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from importlib import import_module
+from typing import NoReturn
 
 from hf_vit.cli.arguments import parse
 from hf_vit.errors import HfVitError
@@ -21,6 +23,16 @@ ENVIRONMENT = {
     # Huge pages for large tensors: a training step otherwise spends a tenth in page faults.
     "THP_MEM_ALLOC_ENABLE": "1",
 }
+
+
+def run(argv: Sequence[str] | None = None) -> NoReturn:
+    """`main` as a whole process."""
+    # Importing torch makes millions of lasting objects. Searching them for cycles, as they load
+    # and again on the way out, takes over a second.
+    gc.set_threshold(100_000)
+    status = main(argv)
+    gc.freeze()
+    sys.exit(status)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

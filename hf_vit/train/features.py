@@ -20,18 +20,23 @@ from hf_vit.weights.load import Loaded
 BATCHES_A_WRITE = 8
 
 
-def extract_features(job: Job, loaded: Loaded, examples: list[Example]) -> Tensor | None:
+def extract_features(
+    job: Job, loaded: Loaded, examples: list[Example], resume: bool = True
+) -> Tensor | None:
     """fp16 [images, pooled size], mapped from the disk. Only the first process gets them."""
     runtime, preprocessing, processes = job.runtime, loaded.preprocessing, job.processes
     encoder = copy.deepcopy(loaded.encoder).eval()
     runtime.place(encoder)
-    file, width = job.work / "features.f16", encoder.config.pooled_size
+    file, width = (
+        job.work / ("features.f16" if resume else "scratch.f16"),
+        encoder.config.pooled_size,
+    )
     size, world = runtime.batch_size(preprocessing), processes.num_processes
     stride = size * BATCHES_A_WRITE * world
 
     def keep_whole_writes() -> int:
         file.touch()
-        rows = file.stat().st_size // (2 * width)
+        rows = file.stat().st_size // (2 * width) if resume else 0
         rows = rows if rows == len(examples) else rows // stride * stride
         os.truncate(file, rows * 2 * width)
         return rows

@@ -1,4 +1,4 @@
-"""The first stage of every effort: a head on the frozen encoder."""
+"""A head on a frozen encoder: the first stage of every effort, and the last after tuning."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hf_vit.data.splits import assign_folds
+from hf_vit.data.splits import ALWAYS_TRAIN, assign_folds
 from hf_vit.models.base import Encoder, ImageClassifier
 from hf_vit.train.features import extract_features
 from hf_vit.train.head import Head, calibrate, choose_head
@@ -84,3 +84,25 @@ def fit_probe(job: Job, start: Loaded, task: Task, tuning_follows: bool) -> Prob
         outcome.curves.append({"x": "Training images", "y": "Accuracy", "lines": lines})
     start_model = task.classifier(encoder, unseen, **readings[chosen])
     return Probe(outcome, start_model, validation, wrong.sum().item() / max(1, len(wrong)))
+
+
+def refit_head(job: Job, start: Loaded, tuned: Outcome, task: Task) -> Outcome:
+    """A head fitted to convergence on plain pictures beats the one that tuning leaves.
+
+    The encoder has seen the training images, so only validation can choose and calibrate.
+    """
+    encoder, examples = tuned.model.encoder, task.train + task.validation
+    features = extract_features(job, replace(start, model=encoder), examples, resume=False)
+
+    def fit() -> tuple[Head, Tensor]:
+        assert features is not None
+        rows, targets = torch.arange(len(examples)), task.targets(examples)
+        folds = torch.where(rows < len(task.train), ALWAYS_TRAIN, 0)
+        choice = choose_head(features, [torch.arange(features.shape[1])], targets, folds)
+        factor = calibrate(choice.logits, targets.take(choice.held_out))[0]
+        return choice.fit(rows < len(task.pool)).scaled(factor), choice.logits * factor
+
+    head, logits = job.on_first(fit)
+    return replace(
+        tuned, model=task.classifier(encoder, head), learnt_from=task.pool, logits=logits
+    )

@@ -17,7 +17,7 @@ from hf_vit.train.finish import finish
 from hf_vit.train.head import Head, calibrate
 from hf_vit.train.job import Job, join_processes
 from hf_vit.train.options import Options
-from hf_vit.train.probe import Probe, fit_probe
+from hf_vit.train.probe import Probe, fit_probe, refit_head
 from hf_vit.train.recipe import resolve
 from hf_vit.train.start import adapted_encoder, architecture_of, new_encoder
 from hf_vit.train.task import Outcome, Task
@@ -31,6 +31,7 @@ TUNING_OPTIONS = {
 }
 # `balanced` stops at the head when it has this little to gain, or too few images to show a gain.
 NEGLIGIBLE_ERROR_RATE, FEWEST_IMAGES_A_CLASS = 0.01, 10
+CHANGE_KEPT = 0.7
 DISTILL_STEPS = 400
 
 
@@ -148,6 +149,12 @@ def _learn(job: Job, start: Loaded, task: Task) -> Outcome:
             raise
         probe.outcome.warnings.append(f"{error} The fitted head was kept.")
         return probe.outcome
+    if options.effort == "balanced":
+        # Part of the way back, which keeps more of what the base model knew (WiSE-FT).
+        for new, old in zip(tuned.model.parameters(), probe.start.parameters(), strict=True):
+            new.detach().lerp_(old.detach(), 1 - CHANGE_KEPT)
+    if task.validation:
+        tuned = refit_head(job, start, tuned, task)
     validation = task.targets(task.validation)
     before = calibrate(probe.validation_logits, validation)[1]
     after = calibrate(tuned.logits, validation)[1]

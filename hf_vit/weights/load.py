@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from huggingface_hub import metadata_load, snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, StrictDataclassError
-from huggingface_hub.utils import httpx
+from huggingface_hub.utils import httpx, tqdm
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
@@ -61,6 +61,13 @@ class Loaded:
         return self.model
 
 
+class _Patient(tqdm):
+    """No bar for files that are already here."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"delay": 2})
+
+
 def locate(name: str | os.PathLike) -> Path:
     """The model's folder, downloaded if need be."""
     if Path(name).expanduser().is_dir():
@@ -69,7 +76,11 @@ def locate(name: str | os.PathLike) -> Path:
         raise HfVitError(f"{name} is not a model folder, nor a Hub id such as owner/name.")
     try:
         wanted = ["*.json", "model*.safetensors", "README.md", *OPTIMIZED_FILES]
-        return Path(snapshot_download(str(name), allow_patterns=wanted, ignore_patterns="*/*"))
+        return Path(
+            snapshot_download(
+                str(name), allow_patterns=wanted, ignore_patterns="*/*", tqdm_class=_Patient
+            )
+        )
     except NETWORK_ERRORS as error:
         response = getattr(error, "response", None)
         if response is not None and response.status_code in (401, 403, 404):

@@ -1,0 +1,63 @@
+import os
+
+for name, value in {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "GRADIO_ANALYTICS_ENABLED": "False",
+    "ORT_DISABLE_TELEMETRY": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+}.items():
+    os.environ[name] = value
+
+import json  # noqa: E402
+from pathlib import Path  # noqa: E402
+from types import SimpleNamespace  # noqa: E402
+
+import pytest  # noqa: E402
+from helpers import ARCHITECTURE_NAMES, class_folders, save_tiny  # noqa: E402
+
+from hf_vit import finetune  # noqa: E402
+from hf_vit.cli import main  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("HF_VIT_DATA"):
+        pytest.skip("HF_VIT_DATA does not name the real images")
+    return Path(os.environ["HF_VIT_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A saved classifier of each architecture, with random weights."""
+    root = tmp_path_factory.mktemp("tiny")
+    return {name: save_tiny(name, root / name) for name in ARCHITECTURE_NAMES}
+
+
+@pytest.fixture(scope="session")
+def colours(tmp_path_factory):
+    """Three classes that any model can learn, with a test split."""
+    root = tmp_path_factory.mktemp("colours")
+    class_folders(root / "train", 16)
+    class_folders(root / "test", 5, seed=1)
+    return root
+
+
+@pytest.fixture(scope="session")
+def trained(tiny, colours, tmp_path_factory):
+    out = tmp_path_factory.mktemp("trained") / "model"
+    return finetune(colours, out, model=tiny["vit"], effort="fast", image_size=32)
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*words):
+        capsys.readouterr()
+        try:
+            status = main([str(word) for word in words])
+        except SystemExit as stop:
+            status = stop.code
+        out, err = capsys.readouterr()
+        facts = json.loads(out) if "--json" in words and out else None
+        return SimpleNamespace(status=status, out=out, err=err, json=facts)
+
+    return run

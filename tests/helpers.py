@@ -1,0 +1,80 @@
+import io
+import os
+import subprocess
+import sys
+import zlib
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from hf_vit.data.preprocess import Preprocessing
+from hf_vit.models import ARCHITECTURES
+from hf_vit.weights.load import Loaded
+from hf_vit.weights.save import save_model
+
+ROOT = Path(__file__).parents[1]
+ARCHITECTURE_NAMES = list(ARCHITECTURES)
+COLOURS = {"blue": (40, 60, 210), "green": (40, 200, 60), "red": (210, 50, 40)}
+_VIT = {"patch_size": 8, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+TINY = {
+    "vit": _VIT,
+    "linformer": _VIT | {"k": 5},
+    "swin": {"embed_dim": 8, "depths": [2, 2], "num_heads": [1, 2], "window_size": 4},
+}
+
+
+def tiny_model(architecture, labels=tuple(COLOURS), **changes):
+    """Its weights are large enough for every part to show in the output."""
+    kind = ARCHITECTURES[architecture]
+    fields = TINY[architecture] | {"image_size": 32, "id2label": dict(enumerate(labels))} | changes
+    torch.manual_seed(0)
+    model = kind(kind.config_class(**fields)).eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.1 * torch.randn_like(parameter)
+    return model
+
+
+def save_tiny(architecture, folder, preprocessing=None, **changes):
+    model = tiny_model(architecture, **changes)
+    save_model(Loaded(model, preprocessing or Preprocessing((32, 32))), folder)
+    return folder
+
+
+def picture(colour=(128, 128, 128), seed=0, size=(40, 36)):
+    noise = np.random.default_rng(seed).integers(-35, 35, (size[1], size[0], 3))
+    return Image.fromarray((noise + colour).clip(0, 255).astype(np.uint8))
+
+
+def encoded(image, format="PNG", **options):
+    stream = io.BytesIO()
+    image.save(stream, format, **options)
+    return stream.getvalue()
+
+
+def class_folders(root, count, seed=0, names=tuple(COLOURS)):
+    for place, (name, colour) in enumerate(zip(names, COLOURS.values(), strict=False)):
+        (root / name).mkdir(parents=True)
+        for index in range(count):
+            picture(colour, (seed, place, index)).save(root / name / f"{index}.png")
+    return root
+
+
+def write_files(root, files):
+    """A name alone becomes an image unlike any other; a pair gives its content."""
+    for each in files:
+        name, content = each if isinstance(each, tuple) else (each, None)
+        if content is None:
+            content = encoded(picture(seed=zlib.crc32(name.encode()), size=(8, 8)), "JPEG")
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return root
+
+
+def python(*words, env=None, cwd=None):
+    command, env = [sys.executable, *map(str, words)], os.environ | (env or {})
+    done = subprocess.run(command, capture_output=True, text=True, env=env, cwd=cwd, timeout=600)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done

@@ -1,0 +1,120 @@
+"""A ViT with Linformer attention (Wang et al., arXiv 2006.04768): cost linear in the patches."""
+
+import math
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from huggingface_hub.dataclasses import strict
+from torch import Tensor, nn
+from transformers import initialization as init
+
+from .base import ImageClassifier
+from .layers import Attention, Grid, resize_cells
+from .vit import HFViTConfig, HFViTModel
+
+# Key projection, value projection (each [1 or heads, k, tokens]) and score bias [heads, k].
+Shortening = tuple[Tensor, Tensor, Tensor]
+
+
+@strict
+class HFLinformerConfig(HFViTConfig):
+    """
+    Args:
+        k: The length that keys and values are projected to.
+        sharing: Who shares a projection: nobody, a block's heads ("headwise"), also its keys and
+            values ("key-value"), or also all blocks ("layerwise").
+    """
+
+    model_type = "hf_vit_linformer"
+
+    k: int = 65
+    sharing: Literal["none", "headwise", "key-value", "layerwise"] = "headwise"
+
+    @property
+    def projection_count(self) -> int:
+        return 1 if self.sharing == "layerwise" else self.num_hidden_layers
+
+
+class SequenceProjection(nn.Module):
+    """Learned weights that mix all tokens into k, and a bias on the score of each mixture."""
+
+    def __init__(self, config: HFLinformerConfig) -> None:
+        super().__init__()
+        self.grid = config.grid(config.image_size, config.image_size)
+        roles = 2 if config.sharing in ("none", "headwise") else 1
+        heads = config.num_attention_heads if config.sharing == "none" else 1
+        self.weight = nn.Parameter(torch.empty(roles, heads, config.k, self.grid.tokens))
+        self.bias = nn.Parameter(torch.empty(config.num_attention_heads, config.k))
+
+    def pooling_start(self) -> tuple[Tensor, Tensor]:
+        """Weights that keep the class token and average neighbouring patches, and their bias.
+
+        A mean of n patches stands for n keys, hence a bias of log n.
+        """
+        k, (rows, columns, *_) = self.bias.shape[1], self.grid
+        weight = torch.randn(k, self.grid.tokens) / self.grid.tokens
+        bias = torch.zeros(k)
+        if side := min(math.isqrt(k - 1), rows):
+            one_each = torch.eye(rows * columns).view(-1, rows, columns)
+            weight[: 1 + side**2] = torch.block_diag(
+                torch.ones(1, 1), F.adaptive_avg_pool2d(one_each, side).flatten(1).T
+            )
+            bias[1 : 1 + side**2] = math.log(rows * columns / side**2)
+        return weight, bias
+
+    def forward(self, grid: Grid) -> Shortening:
+        weight = resize_cells(self.weight, self.grid, grid, "area")
+        if grid != self.grid:
+            # More cells share the same total, so that a mean stays a mean.
+            scale = (self.grid.tokens - 1) / (grid.tokens - 1)
+            weight = torch.cat([weight[..., :1], weight[..., 1:] * scale], dim=-1)
+        return weight[0], weight[-1], self.bias
+
+
+class LinformerAttention(Attention):
+    def keys(
+        self, key: Tensor, value: Tensor, context: Shortening
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        for_keys, for_values, bias = context
+        return _shorten(for_keys, key), _shorten(for_values, value), bias[None, :, None]
+
+    def sources(self, weights: Tensor, share: Tensor, context: Shortening) -> Tensor:
+        mixtures = F.normalize(context[1].float().abs(), p=1, dim=-1)
+        return ((share @ weights[0])[:, None] @ mixtures)[:, 0]
+
+
+def _shorten(projection: Tensor, x: Tensor) -> Tensor:
+    """[batch, heads, tokens, width] to [batch, heads, k, width]."""
+    if projection.shape[0] > 1:
+        return projection @ x
+    # One wide product for all heads.
+    shortened = projection @ x.transpose(1, 2).flatten(2)
+    return shortened.unflatten(-1, (x.shape[1], -1)).transpose(1, 2)
+
+
+class HFLinformerModel(HFViTModel):
+    config_class: Any = HFLinformerConfig
+    attention_class = LinformerAttention
+
+    def __init__(self, config: HFLinformerConfig) -> None:
+        super().__init__(config)
+        count = config.projection_count
+        self.projections = nn.ModuleList(SequenceProjection(config) for _ in range(count))
+        self.post_init()
+
+    def _init_weights(self, module: nn.Module) -> None:
+        if isinstance(module, SequenceProjection):
+            weight, bias = module.pooling_start()
+            init.copy_(module.weight, weight)
+            init.copy_(module.bias, bias)
+        else:
+            super()._init_weights(module)
+
+    def context(self, index: int, grid: Grid) -> Shortening:
+        return self.projections[index % len(self.projections)](grid)
+
+
+class HFLinformerForImageClassification(ImageClassifier):
+    config_class: Any = HFLinformerConfig
+    encoder_class = HFLinformerModel

@@ -1,0 +1,94 @@
+import json
+import shutil
+
+import pytest
+import torch
+from helpers import class_folders, picture, tiny_model
+from transformers import AutoModelForImageClassification
+
+from hf_vit import Classifier
+from hf_vit.inference.cascade import Cascade, Stage, margins
+from hf_vit.inference.int8 import has_int8, quantized
+from hf_vit.inference.runtime import Runtime
+from hf_vit.optimize.calibration import calibrate
+from hf_vit.optimize.forms import Form
+from hf_vit.optimize.search import Judge, best_plan
+
+
+def test_the_result_works_everywhere(cli, trained, colours, tmp_path):
+    facts = cli("optimize", trained, "--data", colours, "--out", tmp_path / "m", "--json").json
+    assert facts["search_images"] + facts["confirmation_images"] == 48  # none of the test split
+    assert facts["drop"] <= 1 < facts["drop_upper_bound"]
+    assert cli("evaluate", tmp_path / "m", colours, "--json").json["accuracy"] == 1
+    assert "trained on them" in cli("evaluate", tmp_path / "m", colours / "train").err
+    assert Classifier.from_pretrained(tmp_path / "m").explain(picture()).heatmap.shape == (36, 40)
+    ours, original = (
+        AutoModelForImageClassification.from_pretrained(m) for m in (tmp_path / "m", trained)
+    )
+    torch.testing.assert_close(ours.state_dict(), original.state_dict())
+    plan = json.loads((tmp_path / "m/optimized.json").read_text())
+    (tmp_path / "m/optimized.json").write_text(json.dumps(plan | {"format_version": 9}))
+    assert "Upgrade" in cli("predict", tmp_path / "m", colours).err
+
+
+def test_without_labels_it_measures_agreement(cli, trained, colours, tmp_path):
+    (tmp_path / "photos").mkdir()
+    for n, file in enumerate(sorted((colours / "train").rglob("*.png"))):
+        shutil.copy(file, tmp_path / "photos" / f"{n}.png")
+    done = cli("optimize", trained, "--data", tmp_path / "photos", "--out", tmp_path / "m")
+    assert "agreement 100.0% → 100.0%" in done.out and "too few" in done.out
+
+
+def test_a_test_split_is_never_searched(cli, trained, tmp_path):
+    class_folders(tmp_path / "data/test", 10)
+    assert (
+        "never searched"
+        in cli("optimize", trained, "--data", tmp_path / "data", "--out", tmp_path / "m").err
+    )
+
+
+@pytest.mark.parametrize("budget", [0.01, 0.03])
+def test_the_budget_holds_on_new_images(budget):
+    chance = torch.Generator().manual_seed(0)
+    original = 3 * torch.randn(20_000, 5, generator=chance)
+    cheap = original + torch.randn(20_000, 5, generator=chance)
+    forms = [
+        Form(Stage((n, n), False, None, None), logits[:1000], n)
+        for n, logits in ((8, original), (1, cheap))
+    ]
+    plan = best_plan(forms, Judge(original[:1000], None, False), budget)
+    answered = margins(cheap, False) >= plan.stages[0].margin
+    assert (answered & (cheap.argmax(1) != original.argmax(1))).float().mean() <= budget
+    assert plan.seconds < 6
+
+
+def test_only_unsure_images_go_on(trained):
+    classifier = Classifier.from_pretrained(trained, dtype="float32", device="cpu")
+    head, model = classifier.model.head, classifier.model
+    pixels = torch.stack(
+        [classifier.preprocessing.fit(picture((20 * n, 50, 220 - 20 * n))) for n in range(12)]
+    )
+    small, whole = (Stage((n, n), False, head.weight, head.bias) for n in (16, 32))
+    alone = Cascade(model, classifier.preprocessing, [small], None)(pixels)
+    small.margin = margins(alone, False).median().item()
+    unsure = (margins(alone, False) < small.margin)[:, None]
+    both = Cascade(model, classifier.preprocessing, [small, whole], None)(pixels)
+    torch.testing.assert_close(
+        both, torch.where(unsure, classifier.logits(pixels), alone), atol=1e-4, rtol=1e-4
+    )
+
+
+@pytest.mark.skipif(not has_int8(Runtime.choose("cpu")), reason="needs VNNI")
+@pytest.mark.parametrize("architecture", ["vit", "swin"])
+@torch.no_grad()
+def test_int8_bears_an_outlier_channel(architecture):
+    encoder, x = tiny_model(architecture).encoder, torch.randn(16, 3, 32, 32)
+    encoder.blocks[0].norm1.weight[0] *= 300
+    encoder.blocks[0].attn.qkv.weight[:, 0] /= 300
+    codings = calibrate(encoder, [x])
+    assert "blocks.0.attn.qkv" in codings
+    ours, exact = (
+        quantized(encoder, codings, torch.float32)(x).pooler_output,
+        encoder(x).pooler_output,
+    )
+    assert 0 < (ours - exact).norm() / exact.norm() < 0.02

@@ -1,0 +1,111 @@
+import csv
+import io
+import json
+import sys
+
+import numpy as np
+import pytest
+import torch
+from helpers import ARCHITECTURE_NAMES, COLOURS, ROOT, encoded, picture, python, write_files
+from PIL import Image
+
+from hf_vit import Classifier, HfVitError, load_image
+
+
+def rows(text):
+    return list(csv.DictReader(io.StringIO(text)))
+
+
+def test_paths_bytes_and_images_give_one_answer(trained, colours):
+    classifier, file = Classifier.from_pretrained(trained), colours / "test/red/0.png"
+    answers = classifier.probabilities([file, str(file), file.read_bytes(), Image.open(file)])
+    assert answers.shape == (4, 3) and np.allclose(answers, answers[0]) and answers[0].argmax() == 2
+    assert classifier.labels == ["blue", "green", "red"]
+    assert classifier.probabilities([]).shape == (0, 3)
+    assert classifier.predict([file], top_k=1) == [
+        [{"label": "red", "score": pytest.approx(answers[0, 2])}]
+    ]
+
+
+def test_a_bad_file_is_named_and_stops_nothing(cli, trained, tmp_path):
+    write_files(tmp_path, ["a.jpg", ("b.jpg", b""), "c.jpg", (".DS_Store", "x")])
+    done = cli("predict", trained, tmp_path, tmp_path / "gone.jpg")
+    assert [row["file"] for row in rows(done.out)] == [
+        str(tmp_path / "a.jpg"),
+        str(tmp_path / "c.jpg"),
+    ]
+    assert done.status == 1 and "b.jpg: is empty" in done.err and "gone.jpg" in done.err
+    with pytest.raises(HfVitError, match=r"b\.jpg"):
+        Classifier.from_pretrained(trained).probabilities([tmp_path / "b.jpg"])
+
+
+def test_a_kaggle_submission(cli, trained, tmp_path):
+    files = [
+        (f"{n}.png", encoded(picture(COLOURS[name]))) for n, name in ((10, "red"), (2, "blue"))
+    ]
+    command = [
+        "predict",
+        trained,
+        write_files(tmp_path / "test", files),
+        "--out",
+        tmp_path / "s.csv",
+    ]
+    assert "no class 'pink'" in cli(*command, "--kaggle", "pink").err
+    assert cli(*command, "--kaggle", "Red").status == 0
+    written = rows((tmp_path / "s.csv").read_text())
+    assert [(row["id"], float(row["label"]) > 0.5) for row in written] == [
+        ("2", False),
+        ("10", True),
+    ]
+    assert "already exists" in cli(*command).err
+
+
+def test_tiles_make_a_class_map(cli, trained, tmp_path):
+    image = picture(COLOURS["red"], size=(140, 64))
+    image.paste(picture(COLOURS["blue"], size=(64, 64)))
+    image.save(tmp_path / "slide.png")
+    cli("predict", trained, tmp_path / "slide.png", "--tile", "--out", tmp_path / "tiles.csv")
+    tiles = rows((tmp_path / "tiles.csv").read_text())
+    assert [row["label"] for row in tiles] == 2 * ["blue", "blue", "red", "red", "red"]
+    assert (tiles[-1]["left"], tiles[-1]["right"]) == ("108", "140")
+    assert Image.open(tmp_path / "tiles-slide.png").height > 64
+
+
+def test_every_real_format_gives_one_answer(cli, trained, real_data):
+    listed = cli("predict", trained, real_data / "formats", "--json", "--dtype", "float32").json[
+        "predictions"
+    ]
+    images = (load_image(row["file"]) for row in listed)
+    answers = Classifier.from_pretrained(trained, dtype="float32").probabilities(images)
+    assert len(listed) == 195
+    assert [row["confidence"] for row in listed] == pytest.approx(answers.max(1), abs=0.01)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURE_NAMES)
+def test_onnx_matches_at_any_batch(architecture, cli, tiny, tmp_path):
+    import onnxruntime
+
+    assert cli("export", tiny[architecture], "--out", tmp_path).status == 0
+    x = torch.randn(5, 3, 32, 32)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    expected = (
+        Classifier.from_pretrained(tiny[architecture], device="cpu", dtype="float32")
+        .model(x)
+        .logits
+    )
+    assert session.run(None, {"pixel_values": x.numpy()})[0] == pytest.approx(
+        expected.numpy(), abs=1e-4
+    )
+    assert json.loads((tmp_path / "labels.json").read_text())["labels"] == list(COLOURS)
+    assert str(ROOT).encode() not in (tmp_path / "model.onnx").read_bytes()
+
+
+def test_a_missing_extra_is_named(cli, trained, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    assert "hf-vit[onnx]" in cli("export", trained, "--out", tmp_path).err
+
+
+def test_help_and_inspect_need_no_torch(colours):
+    script = "import sys; sys.modules['torch'] = None; from hf_vit.cli import run; run()"
+    assert "--effort" in python("-c", script, "train", "--help").stdout
+    assert "63 images" in python("-c", script, "inspect", colours).stdout

@@ -1,0 +1,354 @@
+import errno
+import json
+import subprocess
+import sys
+
+import datasets
+import numpy as np
+import pytest
+import torch
+from helpers import ARCHITECTURE_NAMES, COLOURS, ROOT, TINY, class_folders, picture, python
+from PIL import Image
+from safetensors.torch import load_file
+from sklearn.linear_model import LogisticRegression
+
+from hf_vit import Classifier, HfVitError, finetune
+from hf_vit.data.augment import DRAWS, Augmentation
+from hf_vit.train import features
+from hf_vit.train.head import Problem, Targets, calibrate
+from hf_vit.train.recipe import resolve
+
+QUICK = {"effort": "full", "epochs": 2, "batch_size": 8, "lr": 1e-3, "dtype": "float32"}
+gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def metrics(folder):
+    return json.loads((folder / "metrics.json").read_text())
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def changed(before, after):
+    before, after = weights(before), weights(after)
+    return {name for name in before if "head" not in name and not before[name].equal(after[name])}
+
+
+def flags(**options):
+    return [word for name, value in options.items() for word in (f"--{name}", str(value))]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpu)])
+@pytest.mark.parametrize("effort", ["fast", "balanced", "full"])
+@pytest.mark.parametrize("architecture", ARCHITECTURE_NAMES)
+def test_every_effort_learns(architecture, effort, device, tiny, colours, tmp_path):
+    tuning = {} if effort == "fast" else {"epochs": 1}
+    out = finetune(
+        colours, tmp_path / "m", model=tiny[architecture], effort=effort, device=device, **tuning
+    )
+    assert (metrics(out)["accuracy"], metrics(out)["evaluated_on"]) == (1, "test split")
+    assert (
+        Classifier.from_pretrained(out).predict(picture(COLOURS["green"], 99))[0]["label"]
+        == "green"
+    )
+    assert sorted(each.name for each in (tmp_path / "m.run").iterdir()) == [
+        "examples",
+        "report.html",
+        "trained.json",
+    ]
+    if effort != "balanced":
+        assert len(changed(tiny[architecture], out)) == (
+            len(weights(out)) - 2 if effort == "full" else 0
+        )
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURE_NAMES)
+def test_a_new_model_takes_its_sizes_from_flags(architecture, cli, colours, tmp_path):
+    sizes = flags(
+        **TINY[architecture], image_size=32, epochs=8, batch_size=8, trivial_augment=False, lr=3e-3
+    )
+    done = cli(
+        "train",
+        colours,
+        "--model",
+        architecture,
+        "--recipe",
+        "scratch",
+        *sizes,
+        "--out",
+        tmp_path / "m",
+        "--json",
+    )
+    assert done.json["accuracy"] > 0.9
+    assert (
+        json.loads((tmp_path / "m/config.json").read_text()).items() >= TINY[architecture].items()
+    )
+    assert "63 files" in done.err
+
+
+def test_only_the_top_blocks_or_adapters_are_tuned(tiny, colours, tmp_path):
+    top = finetune(colours, tmp_path / "top", model=tiny["vit"], tuned_share=0.5, **QUICK)
+    assert {name.split(".")[2] for name in changed(tiny["vit"], top)} == {"1", "weight", "bias"}
+    lora = finetune(colours, tmp_path / "lora", model=tiny["vit"], lora_rank=2, **QUICK)
+    assert weights(lora).keys() == weights(tiny["vit"]).keys()
+    name = "encoder.blocks.0.mlp.fc1.weight"
+    assert (
+        torch.linalg.matrix_rank(weights(lora)[name] - weights(tiny["vit"])[name], atol=1e-6) == 2
+    )
+
+
+def test_several_labels_from_a_dataset(tiny, tmp_path):
+    kinds = [(n % 2, n // 2 % 2) for n in range(48)]
+    rows = datasets.Dataset.from_dict(
+        {
+            "image": [
+                picture((40 + 170 * red, 40, 40 + 170 * blue), n)
+                for n, (red, blue) in enumerate(kinds)
+            ],
+            "labels": [["red"] * red + ["blue"] * blue for red, blue in kinds],
+        }
+    )
+    out = finetune(
+        rows, tmp_path / "m", model=tiny["vit"], mixup=0.2, balance_classes=True, **QUICK
+    )
+    answers = Classifier.from_pretrained(out).probabilities(
+        [picture((210, 40, 210)), picture((40, 40, 40))]
+    )
+    assert (answers > 0.5).tolist() == [[True, True], [False, False]]
+
+
+def test_the_bit_depth_is_settled_once_and_saved(tiny, tmp_path):
+    for name, level in (("dim", 700), ("bright", 2800)):
+        (tmp_path / "data" / name).mkdir(parents=True)
+        for n in range(6):
+            noise = np.random.default_rng(n).integers(
+                level, level + level // 8, (16, 16), np.uint16
+            )
+            Image.fromarray(noise).save(tmp_path / "data" / name / f"{n}.tif")
+    out = finetune(tmp_path / "data", tmp_path / "m", model=tiny["vit"], effort="fast")
+    classifier = Classifier.from_pretrained(out)
+    assert classifier.preprocessing.bit_depth == 12
+    assert classifier.preprocessing.load(tmp_path / "data/dim/0.tif").max() < 51
+    assert metrics(out)["accuracy"] == 1
+
+
+def test_one_image_a_class_trains_and_says_what_is_missing(tiny, tmp_path):
+    out = finetune(class_folders(tmp_path / "data", 1), tmp_path / "m", model=tiny["vit"])
+    assert "not calibrated" in metrics(out)["warnings"][0]
+
+
+def test_accumulation_equals_one_large_batch(tiny, colours, tmp_path):
+    options = QUICK | {
+        "model": tiny["vit"],
+        "optim": "sgd",
+        "lr": 0.05,
+        "max_grad_norm": 0,
+        "max_steps": 2,
+        "warmup_steps": 0,
+    }
+    large = finetune(colours, tmp_path / "a", **options | {"batch_size": 16})
+    small = finetune(
+        colours, tmp_path / "b", **options | {"batch_size": 4}, gradient_accumulation_steps=4
+    )
+    assert changed(tiny["vit"], large)
+    torch.testing.assert_close(weights(large), weights(small), atol=1e-4, rtol=1e-3)
+
+
+KILLED_IN_MID_SAVE = """
+import os, signal, sys, transformers
+from hf_vit.cli import main
+
+save = transformers.Trainer._save_rng_state
+def die(self, folder):
+    if self.state.global_step == 8:
+        os.kill(os.getpid(), signal.SIGKILL)
+    save(self, folder)
+transformers.Trainer._save_rng_state = die
+main(sys.argv[1:])
+"""
+
+
+def test_killed_and_resumed_equals_uninterrupted(cli, tiny, colours, tmp_path):
+    options = flags(
+        **QUICK,
+        model=tiny["swin"],
+        save_steps=4,
+        drop_path_rate=0.2,
+        mixup=0.2,
+        trivial_augment=True,
+    )
+    command = ["train", str(colours), *options, "--out", str(tmp_path / "killed")]
+    assert subprocess.run([sys.executable, "-c", KILLED_IN_MID_SAVE, *command]).returncode == -9
+    assert not (tmp_path / "killed").exists()
+    assert "Resuming from checkpoint-4" in cli(*command).err
+    cli(*command[:-1], tmp_path / "whole")
+    torch.testing.assert_close(
+        weights(tmp_path / "killed"), weights(tmp_path / "whole"), atol=0, rtol=0
+    )
+
+
+def test_a_full_disk_leaves_a_checkpoint_for_the_same_run_alone(cli, tiny, tmp_path, monkeypatch):
+    data, save = class_folders(tmp_path / "data", 16), torch.save
+
+    def save_until_full(content, file):
+        if "checkpoint-8" in str(file):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        save(content, file)
+
+    command = [
+        "train",
+        data,
+        *flags(**QUICK, model=tiny["vit"], save_steps=4),
+        "--out",
+        tmp_path / "m",
+        "--overwrite",
+    ]
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "save", save_until_full)
+        assert "No space left" in cli(*command).err
+    assert "Resuming" not in cli(*command, "--flips", "all").err
+    original = (data / "red/0.png").read_bytes()
+    picture().save(data / "red/0.png")
+    assert "Resuming" not in cli(*command).err
+    (data / "red/0.png").write_bytes(original)
+    assert "Resuming from checkpoint-4" in cli(*command).err
+
+
+def test_the_feature_pass_resumes(tiny, tmp_path, monkeypatch):
+    data, options = class_folders(tmp_path / "data", 100), {"model": tiny["vit"], "effort": "fast"}
+    monkeypatch.setattr(features, "BATCHES_A_WRITE", 1)
+    whole, batches, seen = finetune(data, tmp_path / "whole", **options), features.pixel_batches, []
+
+    def stop_once(*arguments):
+        for batch in batches(*arguments):
+            seen.append(len(batch.pixels))
+            if len(seen) == 2:
+                raise KeyboardInterrupt
+            yield batch
+
+    monkeypatch.setattr(features, "pixel_batches", stop_once)
+    with pytest.raises(KeyboardInterrupt):
+        finetune(data, tmp_path / "m", **options)
+    torch.testing.assert_close(weights(finetune(data, tmp_path / "m", **options)), weights(whole))
+    assert seen == [128, 128, 128, 44]
+
+
+@pytest.mark.parametrize("effort", ["fast", "balanced", "full"])
+def test_two_ranks_form_one_run(effort, tiny, tmp_path):
+    class_folders(tmp_path / "data/train", 48)
+    class_folders(tmp_path / "data/val", 3, seed=1)
+    options = {"model": tiny["vit"], "effort": effort, "dtype": "float32", "device": "cpu"}
+    if effort != "fast":
+        options |= {"max_steps": 4, "optim": "sgd", "lr": 0.02}
+    launch = [
+        "-m",
+        "accelerate.commands.launch",
+        "--multi_gpu",
+        "--num_processes",
+        2,
+        "--main_process_port",
+        0,
+    ]
+    script = [ROOT / "training/finetune.py", tmp_path / "data", "--out", tmp_path / "two", "--json"]
+    done = python(*launch[:-2], *script, *flags(**options))
+    assert json.loads(done.stdout)["images"] == 9
+    one = finetune(
+        tmp_path / "data", tmp_path / "one", **options, batch_size=None if effort == "fast" else 32
+    )
+    torch.testing.assert_close(weights(tmp_path / "two"), weights(one), atol=2e-3, rtol=2e-2)
+
+
+def test_a_loss_that_is_not_finite_is_called_out(tiny, colours, tmp_path):
+    wild = QUICK | {"model": tiny["vit"], "lr": 1e30}
+    with pytest.raises(HfVitError, match="not finite"):
+        finetune(colours, tmp_path / "full", **wild)
+    kept = finetune(colours, tmp_path / "kept", **wild | {"effort": "balanced"})
+    assert "not finite" in metrics(kept)["warnings"][0] and not changed(tiny["vit"], kept)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--learning-rat", "1"], "Did you mean learning_rate?"),
+        (["--effort", "quick"], "effort cannot be 'quick'"),
+        (["--epochs", "many"], "num_train_epochs cannot be"),
+        (["--min-crop", "2"], "less than or equal to 1"),
+        (["--depth", "3"], "fixed by the pretrained weights"),
+        (["--window-size", "3"], "not a setting of a vit"),
+        (["--effort", "fast", "--epochs", "3"], "no effect with --effort fast"),
+        (["--push-to-hub"], "Use --push"),
+    ],
+)
+def test_wrong_options_are_one_line(words, message, cli, tiny, colours, tmp_path):
+    done = cli("train", colours, "--model", tiny["vit"], "--out", tmp_path / "m", *words)
+    assert done.status == 1 and message in done.err and done.err.count("\n") == 1
+
+
+def test_an_existing_model_is_never_overwritten_unasked(cli, trained, colours):
+    assert "already exists" in cli("train", colours, "--out", trained).err
+
+
+def test_a_recipe_as_people_type_it(tmp_path):
+    text = "\ufeffLearning-Rate: 2e-5\r\n\r\nsave_strategy: no\r\nEffort: Full\r\nswin:\r\n  epochs: 7\r\n  flips: none\r\n"
+    (recipe := tmp_path / "mine.yaml").write_text(text)
+    options = resolve(recipe, {"lr": "3e-5"}, "swin")
+    assert (options.effort, options.flips) == ("full", "none")
+    assert options.trainer == {"learning_rate": 3e-5, "save_strategy": "no", "num_train_epochs": 7}
+    for text, cause in [
+        ("lr: 1\nlearning_rate: 2", "twice"),
+        ("a: &a [1]\nb: *a", "aliases"),
+        ("[" * 5000, "levels"),
+    ]:
+        recipe.write_text(text)
+        with pytest.raises(HfVitError, match=cause):
+            resolve(recipe, {})
+
+
+def test_the_head_is_logistic_regression():
+    chance = torch.Generator().manual_seed(0)
+    labels = torch.arange(200) % 4
+    inputs = torch.randn(200, 12, generator=chance) + torch.randn(4, 12, generator=chance)[labels]
+    problem = Problem(inputs, torch.arange(12), Targets(labels, torch.ones(200), 4))
+    ours = problem.head(problem.solve(torch.ones(1, 200), 1e-3, None, 200)[0])(inputs).softmax(1)
+    turned = problem.inputs[:, :-1].numpy()
+    theirs = (
+        LogisticRegression(C=1 / (1e-3 * 200), tol=1e-8).fit(turned, labels).predict_proba(turned)
+    )
+    assert ours.numpy() == pytest.approx(theirs, abs=0.01)
+
+
+def test_calibration_undoes_overconfidence():
+    chance = torch.Generator().manual_seed(0)
+    logits = 2 * torch.randn(5000, 3, generator=chance)
+    labels = torch.multinomial(logits.softmax(1), 1, generator=chance)[:, 0]
+    assert calibrate(4 * logits, Targets(labels, torch.ones(5000), 3))[0] == pytest.approx(
+        0.25, rel=0.07
+    )
+
+
+@pytest.mark.parametrize(("flips", "views"), [("none", 1), ("mirror", 2), ("all", 8)])
+def test_flips_and_turns(flips, views):
+    batch = torch.arange(48, dtype=torch.uint8).view(1, 3, 4, 4).expand(200, -1, -1, -1)
+    draws = torch.rand(200, DRAWS, generator=torch.Generator().manual_seed(0))
+    assert len(Augmentation(flips=flips)(batch, draws).round().unique(dim=0)) == views
+
+
+def test_distillation_brings_a_linformer_closer_to_its_vit(cli, tiny, colours, tmp_path):
+    photos = sorted(colours.rglob("*.png"))
+    wanted, distances = Classifier.from_pretrained(tiny["vit"]).probabilities(photos), []
+    for steps in (0, 40):
+        command = [
+            "--to",
+            "linformer",
+            "--data",
+            colours,
+            "--steps",
+            steps,
+            "--out",
+            tmp_path / str(steps),
+        ]
+        assert cli("convert", tiny["vit"], *command).status == 0
+        student = Classifier.from_pretrained(tmp_path / str(steps))
+        distances.append(abs(student.probabilities(photos) - wanted).mean())
+    assert student.model.config.k == 5 and distances[1] < distances[0]

@@ -1,0 +1,201 @@
+import json
+import shutil
+
+import pytest
+import timm
+import torch
+import transformers
+from helpers import ARCHITECTURE_NAMES, ROOT, picture, python
+from huggingface_hub import ModelCard
+from safetensors.torch import load_file, save_file
+
+from hf_vit import Classifier, HfVitError, load_image
+from hf_vit.weights.load import load_model
+
+RELEASED = ROOT / "tests" / "released"
+STOCK = {
+    "vit": {
+        "hidden_size": 16,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "intermediate_size": 40,
+    },
+    "dinov2": {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2},
+    "swin": {"embed_dim": 8, "depths": [2, 2], "num_heads": [1, 2], "window_size": 4},
+}
+
+
+def stock_checkpoint(kind, folder, auto=transformers.AutoModelForImageClassification, **changes):
+    config = transformers.AutoConfig.for_model(kind, image_size=32, **STOCK[kind] | changes)
+    torch.manual_seed(0)
+    model = auto.from_config(config).eval()
+    for parameter in model.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    transformers.ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained(folder)
+    return model
+
+
+@pytest.mark.parametrize("kind", STOCK)
+@pytest.mark.parametrize("size", [(32, 32), (75, 58)])
+def test_stock_checkpoints_give_the_same_logits(kind, size, tmp_path):
+    stock, x = stock_checkpoint(kind, tmp_path), torch.randn(2, 3, *size)
+    flag = {"interpolate_pos_encoding": True} if kind == "vit" else {}
+    torch.testing.assert_close(load_model(tmp_path).model(x).logits, stock(x, **flag).logits)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "google/vit-base-patch16-224",
+        "google/vit-base-patch16-224-in21k",
+        "facebook/dinov2-small",
+        "microsoft/swin-tiny-patch4-window7-224",
+        "timm/vit_small_patch16_224.augreg_in21k_ft_in1k",
+        "timm/swin_tiny_patch4_window7_224.ms_in1k",
+    ],
+)
+@torch.no_grad()
+def test_reference_checkpoints_match_their_libraries(name, real_data):
+    photos = [load_image(file) for file in sorted((real_data / "unlabelled").iterdir())[:4]]
+    loaded = load_model(name)
+    x = loaded.preprocessing.normalize(torch.stack([loaded.preprocessing.fit(p) for p in photos]))
+    ours = loaded.model(x)
+    if name.startswith("timm/"):
+        source = timm.create_model(f"hf-hub:{name}", pretrained=True).eval()
+        expected = {"logits": source(x)}
+        settings = timm.data.resolve_data_config(model=source)
+        square = photos[0].resize((300, 300))  # timm rounds an odd crop the other way
+        theirs = timm.data.create_transform(**settings)(square)
+        assert (
+            loaded.preprocessing.normalize(loaded.preprocessing.fit(square)) - theirs
+        ).abs().mean() < 0.003
+        assert loaded.model.config.id2label[207] == "golden retriever"
+    else:
+        processor = transformers.AutoImageProcessor.from_pretrained(name)
+        torch.testing.assert_close(x, processor(photos, return_tensors="pt").pixel_values)
+        auto = "AutoModelForImageClassification" if "logits" in ours else "AutoModel"
+        expected = getattr(transformers, auto).from_pretrained(name)(x)
+    assert ours.keys() == expected.keys()
+    for key in expected:
+        assert (ours[key] - expected[key]).abs().max() <= 1e-4, key
+
+
+@pytest.mark.parametrize(
+    ("edit", "named"),
+    [
+        (lambda tensors: tensors.pop("vit.layernorm.bias"), r"missing \(norm.bias\)"),
+        (lambda tensors: tensors.update(registers=torch.ones(4)), r"left over \(registers\)"),
+        (lambda tensors: tensors.update({"classifier.bias": torch.ones(9)}), "shape .*head.bias"),
+    ],
+)
+def test_a_tensor_that_does_not_fit_is_named(edit, named, tmp_path):
+    stock_checkpoint("vit", tmp_path / "stock")
+    shutil.copytree(tmp_path / "stock", tmp_path / "edited")
+    tensors = load_file(tmp_path / "stock" / "model.safetensors")
+    edit(tensors)
+    save_file(tensors, tmp_path / "edited" / "model.safetensors")
+    with pytest.raises(HfVitError, match=named):
+        load_model(tmp_path / "edited")
+
+
+@pytest.mark.parametrize(
+    ("kind", "field", "value"),
+    [
+        ("vit", "hidden_act", "relu"),
+        ("dinov2", "use_swiglu_ffn", True),
+        ("swin", "use_absolute_embeddings", True),
+    ],
+)
+def test_an_unsupported_variant_is_named(kind, field, value, tmp_path):
+    stock_checkpoint(kind, tmp_path, **{field: value})
+    with pytest.raises(HfVitError, match=field):
+        load_model(tmp_path)
+
+
+def test_a_headless_checkpoint_converts_but_never_answers(cli, colours, tmp_path):
+    stock_checkpoint("dinov2", tmp_path / "stock", transformers.AutoModel)
+    assert cli("convert", tmp_path / "stock", "--out", tmp_path / "ours").status == 0
+    for model in ("stock", "ours"):
+        for command, *rest in (("predict", colours), ("evaluate", colours), ("demo",)):
+            done = cli(command, tmp_path / model, *rest)
+            assert done.status == 1 and "no classification head" in done.err
+
+
+def test_pickles_and_newer_formats_are_refused(tiny, tmp_path):
+    folder = shutil.copytree(tiny["vit"], tmp_path / "model")
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(HfVitError, match="Pickled weights are never loaded"):
+        load_model(folder)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"format_version": 99}))
+    with pytest.raises(HfVitError, match=r"version 99.*Upgrade"):
+        load_model(folder)
+
+
+def test_code_in_a_model_folder_is_never_run(tiny, tmp_path):
+    folder = shutil.copytree(tiny["vit"], tmp_path / "model")
+    (folder / "vit.py").write_text("raise SystemExit")
+    assert len(Classifier.from_pretrained(folder).predict(picture())) == 3
+
+
+def test_an_existing_folder_is_kept_unless_asked(cli, tiny, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    assert "--overwrite" in cli("convert", tiny["swin"], "--out", tmp_path).err
+    assert cli("convert", tiny["swin"], "--out", tmp_path, "--overwrite").status == 0
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+    assert load_model(tmp_path).model.config.model_type == "hf_vit_swin"
+
+
+WITHOUT_HF_VIT = """
+import sys
+sys.modules["hf_vit"] = None
+import json, torch
+from PIL import Image
+from transformers import AutoImageProcessor, AutoModel, AutoModelForImageClassification, pipeline
+
+photo, again, *folders = sys.argv[1:]
+answers = []
+for place, folder in enumerate(folders):
+    x = AutoImageProcessor.from_pretrained(folder)(Image.open(photo), return_tensors="pt").pixel_values
+    model = AutoModelForImageClassification.from_pretrained(folder, trust_remote_code=True)
+    encoder = AutoModel.from_pretrained(folder, trust_remote_code=True)
+    logits = model(x).logits
+    torch.testing.assert_close(model.head(encoder(x).pooler_output), logits)
+    model.save_pretrained(f"{again}/{place}")
+    for auto in (AutoModel, AutoModelForImageClassification):
+        reloaded = auto.from_pretrained(f"{again}/{place}", trust_remote_code=True)
+    torch.testing.assert_close(reloaded(x).logits, logits)
+    answer = pipeline("image-classification", model=folder, trust_remote_code=True, device="cpu")(photo)
+    assert abs(answer[0]["score"] - logits.softmax(1).max()) < 1e-5
+    answers.append(answer)
+print(json.dumps(answers))
+"""
+
+
+def test_saved_models_load_without_hf_vit(tiny, trained, tmp_path):
+    picture().save(tmp_path / "photo.png")
+    folders = [*tiny.values(), trained, *(RELEASED / "v1" / name for name in ARCHITECTURE_NAMES)]
+    modules = {"HF_MODULES_CACHE": str(tmp_path / "modules")}
+    done = python("-c", WITHOUT_HF_VIT, tmp_path / "photo.png", tmp_path, *folders, env=modules)
+    for folder, theirs in zip(folders, json.loads(done.stdout), strict=True):
+        ours = Classifier.from_pretrained(folder, dtype="float32").predict(tmp_path / "photo.png")
+        assert ours == [row | {"score": pytest.approx(row["score"], abs=1e-5)} for row in theirs]
+
+
+@pytest.mark.parametrize("folder", sorted(RELEASED.glob("*/*/")), ids=lambda folder: folder.name)
+def test_released_models_still_give_their_answers(folder):
+    expected = json.loads((folder.parent / "expected.json").read_text())[folder.name]
+    classifier = Classifier.from_pretrained(folder, device="cpu", dtype="float32")
+    answer = classifier.probabilities(folder.parent / "input.png")[0]
+    assert answer == pytest.approx(expected, abs=0.02 if folder.name == "optimized" else 1e-5)
+
+
+def test_the_model_folder_is_safe_to_publish(trained, colours):
+    for file in trained.iterdir():
+        assert file.suffix in (".json", ".py", ".md", ".safetensors")
+        assert str(colours.parent).encode() not in file.read_bytes()
+        assert b".png" not in file.read_bytes()
+    card = ModelCard.load(trained / "README.md").data
+    assert card.pipeline_tag == "image-classification"
+    assert (card.eval_results[0].metric_type, card.eval_results[0].metric_value) == ("accuracy", 1)

@@ -15,22 +15,15 @@ def is_first_process() -> bool:
 
 def say(text: str) -> None:
     if is_first_process():
-        tqdm.write(text, file=sys.stderr)
+        (tqdm.write if sys.stderr.isatty() else print)(text, file=sys.stderr)
 
 
 def progress(
     what: str, items: Iterable[Any] | None = None, total: int | None = None, unit: str = "image"
 ) -> tqdm:
-    """A bar that appears once the work has taken a second. A log file gets few updates."""
-    return tqdm(
-        items,
-        what,
-        total,
-        unit=unit,
-        delay=1,
-        mininterval=0.1 if sys.stderr.isatty() else 15,
-        disable=not is_first_process(),
-    )
+    """On a terminal, a bar that goes when the work is done. A log gets a few updates."""
+    pace = {"leave": False} if sys.stderr.isatty() else {"delay": 2, "mininterval": 5}
+    return tqdm(items, what, total, unit=unit, disable=not is_first_process(), **pace)
 
 
 @contextmanager

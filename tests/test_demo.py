@@ -147,8 +147,7 @@ def test_in_a_browser(demo, colours, tmp_path, monkeypatch):
         assert download.value.path().read_text().count(",red,") == 5
 
         page.get_by_role("tab", name="Classify").click()
-        page.get_by_label("Model", exact=True).click()
-        page.get_by_role("option", name="swin").click()
+        page.locator("#model").get_by_text("swin").click()
         page.locator("#classes button", has_text="onerror").click()
         expect(page.locator("#view")).to_contain_text(f"Evidence for {HOSTILE}")
         assert page.title() == "hf-vit" and outside == []

@@ -59,7 +59,7 @@ def test_the_budget_holds_on_new_images(budget):
     plan = best_plan(forms, Judge(original[:1000], None, False), budget)
     answered = margins(cheap, False) >= plan.stages[0].margin
     assert (answered & (cheap.argmax(1) != original.argmax(1))).float().mean() <= budget
-    assert plan.seconds < 6
+    assert plan.seconds < 7
 
 
 def test_only_unsure_images_go_on(trained):

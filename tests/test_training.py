@@ -17,6 +17,7 @@ from hf_vit.data.augment import DRAWS, Augmentation
 from hf_vit.train import features
 from hf_vit.train.head import Problem, Targets, calibrate
 from hf_vit.train.recipe import resolve
+from hf_vit.weights.load import load_model
 
 QUICK = {"effort": "full", "epochs": 2, "batch_size": 8, "lr": 1e-3, "dtype": "float32"}
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -335,20 +336,21 @@ def test_flips_and_turns(flips, views):
 
 
 def test_distillation_brings_a_linformer_closer_to_its_vit(cli, tiny, colours, tmp_path):
-    photos = sorted(colours.rglob("*.png"))
-    wanted, distances = Classifier.from_pretrained(tiny["vit"]).probabilities(photos), []
+    teacher = load_model(tiny["vit"])
+    pixels = torch.stack([teacher.preprocessing.load(file) for file in colours.glob("test/*/*")])
+    pixels, distances = teacher.preprocessing.normalize(pixels), []
+    wanted = teacher.encoder(pixels).last_hidden_state
     for steps in (0, 40):
         command = [
             "--to",
             "linformer",
             "--data",
             colours,
-            "--steps",
-            steps,
+            "--k", 2, "--steps", steps,
             "--out",
             tmp_path / str(steps),
         ]
         assert cli("convert", tiny["vit"], *command).status == 0
-        student = Classifier.from_pretrained(tmp_path / str(steps))
-        distances.append(abs(student.probabilities(photos) - wanted).mean())
-    assert student.model.config.k == 5 and distances[1] < distances[0]
+        student = load_model(tmp_path / str(steps))
+        distances.append((student.encoder(pixels).last_hidden_state - wanted).norm())
+    assert student.model.config.k == 2 and distances[1] < 0.95 * distances[0]

@@ -115,7 +115,8 @@ def _convert(
     image: Image.Image, stream: IO[bytes] | None, bit_depth: int | None, min_side: int | None
 ) -> Decoded:
     long_side, short_side = max(image.size), min(image.size)
-    if min_side and stream is not None:
+    # Asked the same of a HEIC, its plugin would hand back the embedded thumbnail.
+    if min_side and stream is not None and image.format in ("JPEG", "MPO"):
         image.draft(None, (min_side, min_side))
     profile, own_depth = image.info.get("icc_profile"), None
     if (samples := deep_samples(image, stream)) is not None:

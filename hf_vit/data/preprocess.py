@@ -93,7 +93,7 @@ class Preprocessing:
 
     def decode(self, source: ImageInput) -> Decoded:
         # With half as much again in hand, a JPEG's own reduction barely changes the result.
-        side = max(_pair(self.resize or self.size))
+        side = max(224, *_pair(self.resize or self.size))
         return decode(source, bit_depth=self.bit_depth, min_side=side * 3 // 2)
 
     def _geometry(self, width: int, height: int) -> tuple[int, int, int, int]:

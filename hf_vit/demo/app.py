@@ -28,12 +28,14 @@ class Page:
     def __init__(self, service: Service, examples: Sequence[str]) -> None:
         self.service, names = service, list(service.classifiers)
         gr.HTML(TITLE, elem_id="title")
+        # Only the open tab follows the image and the model.
+        self.open_tab = gr.State("Classify")
         with gr.Row():
             with gr.Column(scale=1, min_width=280):
                 self.image = gr.Image(
                     label="Image", type="filepath", image_mode=None, height=260, elem_id="image"
                 )
-                self.model = gr.Dropdown(names, value=names[0], label="Model", filterable=False)
+                self.model = gr.Radio(names, value=names[0], label="Model", elem_id="model")
                 gr.Examples(
                     list(examples),
                     self.image,
@@ -42,8 +44,6 @@ class Page:
                     api_visibility="private",
                 )
             with gr.Column(scale=2, min_width=280), gr.Tabs():
-                # Only the open tab follows the image and the model.
-                self.open_tab = gr.State("Classify")
                 for title, fill in [
                     ("Classify", self._classify),
                     ("Look inside", self._look_inside),
@@ -94,7 +94,7 @@ class Page:
 
     def _classify(self, opened: Any) -> None:
         view = gr.HTML(views.note(NO_IMAGE), elem_id="view", min_height=120)
-        classes = gr.Label(label="Click a class to see its evidence", elem_id="classes")
+        classes = gr.Label(label="Click a class to see its evidence", show_heading=False, elem_id="classes")
         with gr.Row():
             opacity = gr.Slider(0, 1, OPACITY, step=0.05, label="Opacity", elem_id="opacity")
             choices = [("Evidence", "evidence"), ("Attention rollout", "rollout")]
@@ -251,7 +251,7 @@ def _shown_on(bar: gr.Progress, unit: str) -> Callable[..., Any]:
 
 def build_app(service: Service, examples: Sequence[str]) -> gr.Blocks:
     cache = (CACHE_SWEEP, CACHE_AGE)
-    with gr.Blocks(title="hf-vit", analytics_enabled=False, delete_cache=cache) as app:
+    with gr.Blocks(title="hf-vit", fill_width=True, analytics_enabled=False, delete_cache=cache) as app:
         Page(service, examples)
         add_endpoints(service)
     return app.queue(max_size=256)

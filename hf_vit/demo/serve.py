@@ -54,7 +54,7 @@ def launch(
         run_history=False,
         ssr_mode=False,
         footer_links=["api"],
-        theme=gr.themes.Default(primary_hue="orange", neutral_hue="zinc"),
+        theme=gr.themes.Default(primary_hue="orange", neutral_hue="zinc").set(body_text_color_subdued="*neutral_500", body_text_color_subdued_dark="*neutral_400"),
         css_paths=Path(__file__).with_name("style.css"),
         prevent_thread_lock=True,
         quiet=True,

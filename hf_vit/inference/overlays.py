@@ -9,6 +9,8 @@ from PIL import Image
 from hf_vit.errors import HfVitError
 
 OPACITY = 0.6
+# Below 1, so that one strong patch does not leave the rest of the map black.
+GAMMA = 0.7
 # Stops along inferno (Smith and van der Walt, CC0). Lightness rises all the way, so the order
 # survives every kind of colour blindness, and printing in grey.
 HEAT_STOPS = ("#000004", "#420a68", "#932667", "#dd513a", "#fca50a", "#fcffa4")
@@ -37,7 +39,7 @@ def heat_layer(levels: np.ndarray, seen: tuple[slice, slice]) -> Image.Image:
     diagonals = (np.arange(height + width) // stripe % 2 * 50 + 70).astype(np.uint8)
     hatching = np.lib.stride_tricks.sliding_window_view(diagonals, width)[:height]
     layer = Image.fromarray(hatching).convert("RGB")
-    colours = Image.fromarray((levels[seen] * 255).astype(np.uint8))
+    colours = Image.fromarray((levels[seen].clip(0) ** GAMMA * 255).astype(np.uint8))
     colours.putpalette(_HEAT_PALETTE.tobytes())
     layer.paste(colours.convert("RGB"), (seen[1].start, seen[0].start))
     return layer

@@ -24,7 +24,10 @@ VIT_B = "google/vit-base-patch16-224"
 VIT_S = "timm/vit_small_patch16_224.augreg_in21k_ft_in1k"
 SWIN_T = "microsoft/swin-tiny-patch4-window7-224"
 # Our checkpoint, and the same design in timm.
-PAIRS = {"ViT-B/16": (VIT_B, "vit_base_patch16_224"), "Swin-T": (SWIN_T, "swin_tiny_patch4_window7_224")}
+PAIRS = {
+    "ViT-B/16": (VIT_B, "vit_base_patch16_224"),
+    "Swin-T": (SWIN_T, "swin_tiny_patch4_window7_224"),
+}
 
 
 def data_folder() -> Path:

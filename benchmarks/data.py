@@ -62,13 +62,17 @@ def large_files(scratch: Path) -> None:
     from hf_vit.weights.load import load_model
 
     photo = io.BytesIO()
-    load_image(data_folder() / "formats/phone/iphone_13_pro_max.HEIC").save(photo, "JPEG", quality=92)
+    load_image(data_folder() / "formats/phone/iphone_13_pro_max.HEIC").save(
+        photo, "JPEG", quality=92
+    )
     (file := scratch / "photo.jpg").write_bytes(photo.getvalue())
     ours = load_model("facebook/dinov2-small").preprocessing.whole_picture(224)
     stock = transformers.ViTImageProcessor(resample=3)
     times = race(
         {
-            "stock": lambda: stock(transformers.image_utils.load_image(os.fspath(file)), return_tensors="pt"),
+            "stock": lambda: stock(
+                transformers.image_utils.load_image(os.fspath(file)), return_tensors="pt"
+            ),
             "hf-vit": lambda: ours.normalize(ours.load(file)),
         },
         rounds=15,

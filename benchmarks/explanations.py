@@ -38,7 +38,10 @@ def flip_rate(classifier: Classifier, pixels: torch.Tensor, maps: list[np.ndarra
 def on_the_input(classifier: Classifier, file: Path, method: str) -> np.ndarray:
     """The part of the map that lies on the model's input."""
     explanation = classifier.explain(file, method=method)
-    box = [round(share * side) for share, side in zip(explanation.seen, 2 * explanation.size, strict=True)]
+    box = [
+        round(share * side)
+        for share, side in zip(explanation.seen, 2 * explanation.size, strict=True)
+    ]
     return np.asarray(Image.fromarray(explanation.heatmap).crop(box).resize((224, 224)))
 
 
@@ -53,7 +56,9 @@ def grad_cam(name: str, pixels: torch.Tensor) -> list[np.ndarray]:
         return tokens[:, grid.prefix :].mT.unflatten(2, grid[:2])
 
     with GradCAM(Logits(classifier.model), [layer], as_image) as cam:
-        return [m for part in pixels.split(8) for m in cam(classifier.preprocessing.normalize(part))]
+        return [
+            m for part in pixels.split(8) for m in cam(classifier.preprocessing.normalize(part))
+        ]
 
 
 def faithfulness(models: dict[str, tuple[str, list[Path]]]) -> None:
@@ -62,7 +67,9 @@ def faithfulness(models: dict[str, tuple[str, list[Path]]]) -> None:
         classifier = Classifier.from_pretrained(name)
         pixels = torch.stack([classifier.preprocessing.load(file) for file in files])
         evidence, rollout = (
-            flip_rate(classifier, pixels, [on_the_input(classifier, file, method) for file in files])
+            flip_rate(
+                classifier, pixels, [on_the_input(classifier, file, method) for file in files]
+            )
             for method in ("evidence", "rollout")
         )
         peer = flip_rate(classifier, pixels, grad_cam(name, pixels))
@@ -74,14 +81,24 @@ def faithfulness(models: dict[str, tuple[str, list[Path]]]) -> None:
             rounds=15,
         )
         cost = f"{times['explained'] / times['plain']:.1f}"
-        row(title, len(files), f"{evidence:.1%}", f"{peer:.1%}", f"{evidence / peer:.2f}×", f"{rollout:.1%}", cost)
+        row(
+            title,
+            len(files),
+            f"{evidence:.1%}",
+            f"{peer:.1%}",
+            f"{evidence / peer:.2f}×",
+            f"{rollout:.1%}",
+            cost,
+        )
 
 
 def localization(models: dict[str, str]) -> None:
     """An ImageNet model is asked for the class that it gives each pet alone."""
     folder = data_folder() / "pet_masks"
     files = sorted((folder / "images").iterdir())
-    cats, dogs = ([file for file in files if file.name[0].isupper() == cat] for cat in (True, False))
+    cats, dogs = (
+        [file for file in files if file.name[0].isupper() == cat] for cat in (True, False)
+    )
     header(["Model", "Pairs with both on their own half", "Peak on the pet"])
     for title, name in models.items():
         classifier, on_pet, both_right = Classifier.from_pretrained(name), [], []
@@ -97,7 +114,11 @@ def localization(models: dict[str, str]) -> None:
                 cells = classifier.explain(pair, alone[file].label_id).cells.clip(0)
                 right.append(np.array_split(cells, 2, axis=1)[side].sum() > cells.sum() / 2)
             both_right.append(all(right))
-        row(title, f"{np.mean(both_right):.0%} of {len(both_right)}", f"{np.mean(on_pet):.0%} of {len(on_pet)}")
+        row(
+            title,
+            f"{np.mean(both_right):.0%} of {len(both_right)}",
+            f"{np.mean(on_pet):.0%} of {len(on_pet)}",
+        )
 
 
 def demo_latency(name: str) -> None:
@@ -128,5 +149,12 @@ if __name__ == "__main__":
             "Linformer, dogs vs cats": (linformer, pets[::2]),
         }
     )
-    localization({"ViT-S/16": VIT_S, "Swin-T": SWIN_T, "DINOv2-S, dogs vs cats": pets_model, "Linformer, dogs vs cats": linformer})
+    localization(
+        {
+            "ViT-S/16": VIT_S,
+            "Swin-T": SWIN_T,
+            "DINOv2-S, dogs vs cats": pets_model,
+            "Linformer, dogs vs cats": linformer,
+        }
+    )
     demo_latency(pets_model)

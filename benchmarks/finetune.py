@@ -18,7 +18,9 @@ def table_of(name: str) -> pd.DataFrame:
     folder = data_folder() / name
     if name != "lung":
         files = sorted(folder.glob("*/*/*"))
-        return pd.DataFrame([(f, f.parts[-2], f.parts[-3]) for f in files], columns=["file", "label", "split"])
+        return pd.DataFrame(
+            [(f, f.parts[-2], f.parts[-3]) for f in files], columns=["file", "label", "split"]
+        )
     table = pd.read_csv(folder / "labels.csv").assign(split="train")
     folds = StratifiedGroupKFold(3, shuffle=True, random_state=0)
     table.loc[next(folds.split(table, table.label, table.group))[1], "split"] = "test"
@@ -33,7 +35,9 @@ def main(names: list[str], scratch: Path) -> None:
         ours = ["-m", "hf_vit", "train", table, "--json", "--overwrite", "--out", scratch / "ours"]
         stock = [Path(__file__).with_name("stock_recipe.py"), table]
         commands = {effort: [*ours, "--effort", effort] for effort in ("fast", "balanced", "full")}
-        commands |= {f"stock, {rate}": [*stock, rate, scratch / "stock"] for rate in ("2e-5", "5e-5")}
+        commands |= {
+            f"stock, {rate}": [*stock, rate, scratch / "stock"] for rate in ("2e-5", "5e-5")
+        }
         for recipe, command in commands.items():
             line, seconds, peak = whole_process(*command)
             metrics = json.loads(line)

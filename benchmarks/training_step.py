@@ -32,7 +32,9 @@ def step_seconds(library: str, name: str, precision: str) -> float:
     def step() -> None:
         with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bf16"):
             output = model(pixels)
-        torch.nn.functional.cross_entropy(getattr(output, "logits", output).float(), labels).backward()
+        torch.nn.functional.cross_entropy(
+            getattr(output, "logits", output).float(), labels
+        ).backward()
         optimizer.step()
         optimizer.zero_grad()
 
@@ -46,7 +48,9 @@ def main() -> None:
         for precision in ("bf16", "fp32"):
             runs = [whole_process(__file__, each, name, precision) for each in libraries]
             speeds = [BATCH / float(run.last_line) for run in runs]
-            cells = [f"{s:.1f}, {run.peak_megabytes:.0f}" for s, run in zip(speeds, runs, strict=True)]
+            cells = [
+                f"{s:.1f}, {run.peak_megabytes:.0f}" for s, run in zip(speeds, runs, strict=True)
+            ]
             row(name, precision, *cells, f"{speeds[2] / max(speeds[:2]):.2f}×")
 
 

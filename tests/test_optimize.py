@@ -7,12 +7,12 @@ from helpers import class_folders, picture, tiny_model
 from transformers import AutoModelForImageClassification
 
 from hf_vit import Classifier
-from hf_vit.inference.cascade import Cascade, Stage, margins
+from hf_vit.inference.cascade import Cascade, Form, Stage, margins
 from hf_vit.inference.int8 import has_int8, quantized
+from hf_vit.inference.merging import Merging
 from hf_vit.inference.runtime import Runtime
 from hf_vit.optimize.calibration import calibrate
-from hf_vit.optimize.forms import Form
-from hf_vit.optimize.search import Judge, best_plan
+from hf_vit.optimize.search import Judge, Trial, plans
 
 
 def test_the_result_works_everywhere(cli, trained, colours, tmp_path):
@@ -53,10 +53,10 @@ def test_the_budget_holds_on_new_images(budget):
     original = 3 * torch.randn(20_000, 5, generator=chance)
     cheap = original + torch.randn(20_000, 5, generator=chance)
     forms = [
-        Form(Stage((n, n), False, None, None), logits[:1000], n)
+        Trial(Stage(Form((n, n)), None, None), logits[:1000], n)
         for n, logits in ((8, original), (1, cheap))
     ]
-    plan = best_plan(forms, Judge(original[:1000], None, False), budget)
+    plan = plans(forms, Judge(original[:1000], None, False), budget)[0]
     answered = margins(cheap, False) >= plan.stages[0].margin
     assert (answered & (cheap.argmax(1) != original.argmax(1))).float().mean() <= budget
     assert plan.seconds < 7
@@ -68,7 +68,7 @@ def test_only_unsure_images_go_on(trained):
     pixels = torch.stack(
         [classifier.preprocessing.fit(picture((20 * n, 50, 220 - 20 * n))) for n in range(12)]
     )
-    small, whole = (Stage((n, n), False, head.weight, head.bias) for n in (16, 32))
+    small, whole = (Stage(Form((n, n)), head.weight, head.bias) for n in (16, 32))
     alone = Cascade(model, classifier.preprocessing, [small], None)(pixels)
     small.margin = margins(alone, False).median().item()
     unsure = (margins(alone, False) < small.margin)[:, None]
@@ -92,3 +92,13 @@ def test_int8_bears_an_outlier_channel(architecture):
         encoder(x).pooler_output,
     )
     assert 0 < (ours - exact).norm() / exact.norm() < 0.02
+
+
+@torch.no_grad()
+def test_merging_identical_patches_changes_nothing():
+    encoder = tiny_model("vit", num_hidden_layers=4, pooling="class+mean").encoder
+    encoder.pos_embed.zero_()
+    x = torch.randn(2, 3, 2, 1).repeat_interleave(32, 2).repeat_interleave(64, 3)
+    merged, whole = encoder(x, merge=Merging(0.3, 4)), encoder(x)
+    assert (merged.last_hidden_state.shape[1], whole.last_hidden_state.shape[1]) == (24, 65)
+    torch.testing.assert_close(merged.pooler_output, whole.pooler_output, atol=1e-4, rtol=1e-4)

@@ -291,7 +291,8 @@ def test_an_existing_model_is_never_overwritten_unasked(cli, trained, colours):
 
 
 def test_a_recipe_as_people_type_it(tmp_path):
-    text = "\ufeffLearning-Rate: 2e-5\r\n\r\nsave_strategy: no\r\nEffort: Full\r\nswin:\r\n  epochs: 7\r\n  flips: none\r\n"
+    text = "\ufeffLearning-Rate: 2e-5\r\n\r\nsave_strategy: no\r\n"
+    text += "Effort: Full\r\nswin:\r\n  epochs: 7\r\n  flips: none\r\n"
     (recipe := tmp_path / "mine.yaml").write_text(text)
     options = resolve(recipe, {"lr": "3e-5"}, "swin")
     assert (options.effort, options.flips) == ("full", "none")
@@ -346,7 +347,10 @@ def test_distillation_brings_a_linformer_closer_to_its_vit(cli, tiny, colours, t
             "linformer",
             "--data",
             colours,
-            "--k", 2, "--steps", steps,
+            "--k",
+            2,
+            "--steps",
+            steps,
             "--out",
             tmp_path / str(steps),
         ]

@@ -157,7 +157,8 @@ from transformers import AutoImageProcessor, AutoModel, AutoModelForImageClassif
 photo, again, *folders = sys.argv[1:]
 answers = []
 for place, folder in enumerate(folders):
-    x = AutoImageProcessor.from_pretrained(folder)(Image.open(photo), return_tensors="pt").pixel_values
+    processor = AutoImageProcessor.from_pretrained(folder)
+    x = processor(Image.open(photo), return_tensors="pt").pixel_values
     model = AutoModelForImageClassification.from_pretrained(folder, trust_remote_code=True)
     encoder = AutoModel.from_pretrained(folder, trust_remote_code=True)
     logits = model(x).logits
@@ -166,7 +167,8 @@ for place, folder in enumerate(folders):
     for auto in (AutoModel, AutoModelForImageClassification):
         reloaded = auto.from_pretrained(f"{again}/{place}", trust_remote_code=True)
     torch.testing.assert_close(reloaded(x).logits, logits)
-    answer = pipeline("image-classification", model=folder, trust_remote_code=True, device="cpu")(photo)
+    run = pipeline("image-classification", model=folder, trust_remote_code=True, device="cpu")
+    answer = run(photo)
     assert abs(answer[0]["score"] - logits.softmax(1).max()) < 1e-5
     answers.append(answer)
 print(json.dumps(answers))

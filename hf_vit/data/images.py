@@ -17,7 +17,8 @@ pillow_heif.register_heif_opener()
 
 FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "AVIF", "HEIF", "BMP", "GIF", "PPM", "JPEG2000")
 EXTENSIONS = frozenset(
-    ".jpg .jpeg .jpe .jfif .mpo .png .tif .tiff .webp .avif .heic .heif .bmp .gif .ppm .pgm .jp2".split()
+    ".jpg .jpeg .jpe .jfif .mpo .png .tif .tiff .webp .avif .heic .heif .bmp .gif "
+    ".ppm .pgm .jp2".split()
 )
 # Where Pillow stops opening images. Raising its limit would lift it for the whole program.
 MAX_PIXELS = 178_956_970

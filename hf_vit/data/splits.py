@@ -10,7 +10,7 @@ ALWAYS_TRAIN = -1
 
 
 def units(examples: Sequence[Example]) -> list[list[int]]:
-    """The sets of examples that must stay together: a group, identical files, or a chain of both."""
+    """The examples that must stay together: a group, identical files, or a chain of both."""
     parent = list(range(len(examples)))
 
     def root(index: int) -> int:

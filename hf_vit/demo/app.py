@@ -94,7 +94,9 @@ class Page:
 
     def _classify(self, opened: Any) -> None:
         view = gr.HTML(views.note(NO_IMAGE), elem_id="view", min_height=120)
-        classes = gr.Label(label="Click a class to see its evidence", show_heading=False, elem_id="classes")
+        classes = gr.Label(
+            label="Click a class to see its evidence", show_heading=False, elem_id="classes"
+        )
         with gr.Row():
             opacity = gr.Slider(0, 1, OPACITY, step=0.05, label="Opacity", elem_id="opacity")
             choices = [("Evidence", "evidence"), ("Attention rollout", "rollout")]
@@ -251,7 +253,9 @@ def _shown_on(bar: gr.Progress, unit: str) -> Callable[..., Any]:
 
 def build_app(service: Service, examples: Sequence[str]) -> gr.Blocks:
     cache = (CACHE_SWEEP, CACHE_AGE)
-    with gr.Blocks(title="hf-vit", fill_width=True, analytics_enabled=False, delete_cache=cache) as app:
+    with gr.Blocks(
+        title="hf-vit", fill_width=True, analytics_enabled=False, delete_cache=cache
+    ) as app:
         Page(service, examples)
         add_endpoints(service)
     return app.queue(max_size=256)

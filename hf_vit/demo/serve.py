@@ -54,7 +54,9 @@ def launch(
         run_history=False,
         ssr_mode=False,
         footer_links=["api"],
-        theme=gr.themes.Default(primary_hue="orange", neutral_hue="zinc").set(body_text_color_subdued="*neutral_500", body_text_color_subdued_dark="*neutral_400"),
+        theme=gr.themes.Default(primary_hue="orange", neutral_hue="zinc").set(
+            body_text_color_subdued="*neutral_500", body_text_color_subdued_dark="*neutral_400"
+        ),
         css_paths=Path(__file__).with_name("style.css"),
         prevent_thread_lock=True,
         quiet=True,
@@ -89,7 +91,7 @@ def serve(
 
 
 def serve_trained(model: Path, port: int | None) -> None:
-    """A model beside a pretrained one, with some of its own images. Loopback only, for their sake."""
+    """A model beside a pretrained one, with some of its own images. So, loopback only."""
     classifiers = load_models([model])
     try:
         classifiers |= load_models(PRETRAINED[:1])

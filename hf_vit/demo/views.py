@@ -51,7 +51,8 @@ def side_by_side(explanation: Explanation, method: str) -> str:
 def comparison(rows: list[tuple[str, Explanation, float]]) -> str:
     cards = "".join(
         f"<figure>{_stack(each, each.picture(SIDE // 2))}<figcaption><b>{escape(each.label)}</b> "
-        f"{each.score:.0%}<small>{escape(name)} · {seconds * 1000:.0f} ms</small></figcaption></figure>"
+        f"{each.score:.0%}<small>{escape(name)}</small><small>{seconds * 1000:.0f} ms</small>"
+        "</figcaption></figure>"
         for name, each, seconds in rows
     )
     widest = max(rows, key=lambda row: row[1].seen[0] + row[1].seen[1])[1]
@@ -69,7 +70,8 @@ def batch_summary(result: BatchResult) -> str:
 
 def class_map(tiles: TileMap) -> str:
     keys = "".join(
-        f'<span><i class="swatch" style="background: {colour}"></i> {escape(name)} {share:.0%}</span>'
+        f'<span><i class="swatch" style="background: {colour}"></i> '
+        f"{escape(name)} {share:.0%}</span>"
         for name, colour, share in tiles.legend()
     )
     image = data_uri(tiles.overlay(max_side=2 * SIDE))

@@ -162,7 +162,7 @@ class Predictions:
 
     @staticmethod
     def write(stream: IO[str], columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-        """Text that a spreadsheet would run as a formula gets the apostrophe that marks it as text."""
+        """What a spreadsheet would run as a formula gets the apostrophe that marks text."""
         writer = csv.writer(stream, lineterminator="\n")
         writer.writerow(columns)
         for row in rows:

@@ -4,7 +4,7 @@ import json
 import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +15,7 @@ from hf_vit.console import say
 from hf_vit.data.preprocess import Preprocessing
 from hf_vit.errors import HfVitError
 from hf_vit.inference.int8 import has_int8, quantized
+from hf_vit.inference.merging import Merging
 from hf_vit.inference.runtime import Runtime
 from hf_vit.models.base import Encoder, ImageClassifier
 from hf_vit.weights.load import OPTIMIZED_FILES, identity
@@ -24,19 +25,27 @@ FORMAT_VERSION = 1
 PLAN_FILE, TENSORS_FILE = OPTIMIZED_FILES
 
 
+class Form(NamedTuple):
+    """A cheaper way to run an encoder."""
+
+    size: tuple[int, int]
+    int8: bool = False
+    merging: float = 0.0
+
+    def __str__(self) -> str:
+        merging = f" merge {self.merging:.0%}" if self.merging else ""
+        return f"{self.size[0]} px{' int8' if self.int8 else ''}{merging}"
+
+
 @dataclass(eq=False)
 class Stage:
-    size: tuple[int, int]
-    int8: bool
-    weight: Tensor  # of a head for this size
+    form: Form
+    weight: Tensor  # of a head for this form
     bias: Tensor
     margin: float = 0.0  # Images with a smaller margin go on to the next stage.
 
     def to(self, device: torch.device) -> "Stage":
         return replace(self, weight=self.weight.to(device), bias=self.bias.to(device))
-
-    def __str__(self) -> str:
-        return f"{self.size[0]} px{' int8' if self.int8 else ''}"
 
 
 def margins(logits: Tensor, multi_label: bool) -> Tensor:
@@ -47,27 +56,27 @@ def margins(logits: Tensor, multi_label: bool) -> Tensor:
     return best[:, 0] - best[:, 1]
 
 
-def encode(
-    encoder: Encoder, preprocessing: Preprocessing, pixels: Tensor, size: tuple[int, int]
-) -> Tensor:
-    """Pooled features of a uint8 batch, reduced to `size`."""
-    if pixels.shape[-2:] != size:
-        pixels = pixels if pixels.is_cpu else pixels.float()
-        pixels = F.interpolate(pixels, size, mode="bicubic", antialias=True)
-    return encoder(preprocessing.normalize(pixels), pooled_only=True).pooler_output
-
-
 @dataclass
 class Cascade:
     model: ImageClassifier
     preprocessing: Preprocessing
     stages: list[Stage]
-    int8: Encoder | None  # Where there is none, int8 stages run in floats.
+    int8: Encoder | None  # Where there is none, int8 forms run in floats.
+
+    def encode(self, pixels: Tensor, form: Form) -> Tensor:
+        """Pooled features of a uint8 batch."""
+        encoder = self.int8 if form.int8 and self.int8 else self.model.encoder
+        if pixels.shape[-2:] != form.size:
+            pixels = pixels if pixels.is_cpu else pixels.float()
+            pixels = F.interpolate(pixels, form.size, mode="bicubic", antialias=True)
+        merge = Merging(form.merging, len(encoder.blocks)) if form.merging else None
+        return encoder(
+            self.preprocessing.normalize(pixels), pooled_only=True, merge=merge
+        ).pooler_output
 
     def __call__(self, pixels: Tensor, first: int = 0) -> Tensor:
         stage = self.stages[first]
-        encoder = self.int8 if stage.int8 and self.int8 else self.model.encoder
-        features = encode(encoder, self.preprocessing, pixels, stage.size)
+        features = self.encode(pixels, stage.form)
         with torch.autocast(pixels.device.type, enabled=False):
             logits = F.linear(features.float(), stage.weight, stage.bias)
         if first + 1 < len(self.stages):
@@ -88,7 +97,7 @@ def save_plan(
     for index, stage in enumerate(stages):
         tensors |= {f"head.{index}.weight": stage.weight, f"head.{index}.bias": stage.bias}
     save_file({k: t.cpu().contiguous().clone() for k, t in tensors.items()}, folder / TENSORS_FILE)
-    plan = [{"size": each.size, "int8": each.int8, "margin": each.margin} for each in stages]
+    plan = [each.form._asdict() | {"margin": each.margin} for each in stages]
     head = {"format_version": FORMAT_VERSION, "model": identity(model)}
     write_json(folder / PLAN_FILE, head | {"stages": plan, "measured": measured})
     shutil.copymode(folder / PLAN_FILE, folder / TENSORS_FILE)
@@ -109,8 +118,7 @@ def load_cascade(
     tensors = load_file(folder / TENSORS_FILE)
     stages = [
         Stage(
-            tuple(each["size"]),
-            each["int8"],
+            Form(tuple(each["size"]), each["int8"], each["merging"]),
             tensors.pop(f"head.{index}.weight"),
             tensors.pop(f"head.{index}.bias"),
             each["margin"],

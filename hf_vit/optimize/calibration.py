@@ -8,18 +8,21 @@ from hf_vit.inference.int8 import quantize_weight
 from hf_vit.models.base import Encoder
 
 # How much of the inputs' unevenness moves into the weights (SmoothQuant, arXiv 2211.10438).
-MIGRATIONS = (0.35, 0.5, 0.65, 0.8)
+MIGRATIONS = (0.5, 0.7, 0.9)
 # A layer whose output would be further off than this, relatively, stays in floats.
-WORST_ERROR = 0.06
+WORST_ERROR = 0.08
 ROWS_A_BATCH = 96
+GELU_MINIMUM = -0.17
 
 
-def _coding(layer: nn.Linear, low: Tensor, high: Tensor, migration: float) -> Tensor:
-    span = (high - low).clamp(min=1e-3 * (high - low).median().item() + 1e-8)
+def _coding(layer: nn.Linear, low: Tensor, high: Tensor, migration: float, sparse: bool) -> Tensor:
+    # After GELU, a channel that was silent on these images may fire on the next, and decide its
+    # class. There, all but the wildest channels get the same wide range.
+    span = (high - low).clamp(min=(high - low).quantile(0.97 if sparse else 0.25).item() + 1e-8)
     steps = span**migration / layer.weight.abs().amax(0).clamp(min=1e-6) ** (1 - migration)
     steps = steps * (span / steps).max() / 250
-    # A channel that needs few codes starts low, where bf16 counts most finely, with room to spare.
-    room = torch.minimum(span / steps, 255 - span / steps) / 2
+    # Codes start low, where bf16 counts most finely, with room below for new images.
+    room = 2 if sparse else torch.minimum(span / steps, 255 - (high - low) / steps) / 2
     return torch.stack([1 / steps, (room - low / steps).round()]).bfloat16().float()
 
 
@@ -55,7 +58,11 @@ def calibrate(encoder: Encoder, batches: list[Tensor]) -> dict[str, Tensor]:
         lows, highs, rows = map(torch.cat, zip(*seen[layer], strict=True))
         rows = rows[:: -(-len(rows) // 256)]
         exact = F.linear(rows, layer.weight)
-        tried = [_coding(layer, lows.amin(0), highs.amax(0), each) for each in MIGRATIONS]
+        low, high, sparse = lows.amin(0), highs.amax(0), name.endswith("fc2")
+        tried = [
+            _coding(layer, low.clamp(max=GELU_MINIMUM) if sparse else low, high, each, sparse)
+            for each in MIGRATIONS
+        ]
         errors = [_error(layer, coding, rows, exact) for coding in tried]
         if min(errors) <= WORST_ERROR:
             codings[name] = tried[errors.index(min(errors))]

@@ -1,59 +1,97 @@
 """The cheaper forms of a model: what each answers, and how long it takes."""
 
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hf_vit.inference.cascade import Stage, encode
+from hf_vit.console import say
+from hf_vit.inference.cascade import Cascade, Form, Stage
 from hf_vit.inference.classifier import Classifier
-from hf_vit.models.base import Encoder
+from hf_vit.optimize.search import Judge, Trial
 
-SCALES = (1, 6 / 7, 5 / 7, 4 / 7, 1 / 2, 3 / 7, 3 / 8, 5 / 16)
+SCALES = (6 / 7, 5 / 7, 4 / 7, 1 / 2, 3 / 7, 3 / 8, 5 / 16)
+MERGINGS = (0.3, 0.4, 0.5)
 RIDGES = (1e-4, 1e-3, 1e-2, 1e-1, 1, 1e3)
-
-
-@dataclass
-class Form:
-    stage: Stage
-    logits: Tensor  # for each search image, from a head that was not fitted to it
-    seconds: float  # an image
+# Below this share of the original's accuracy, still cheaper forms are not worth trying.
+HOPELESS = 0.8
 
 
 def sizes(classifier: Classifier) -> list[tuple[int, int]]:
     """The model's own size, then smaller ones in whole cells."""
     own = classifier.preprocessing.size
     cell = classifier.model.encoder.grids(*own)[-1].cell
-    smaller = {tuple(round(side * scale / cell) * cell for side in own) for scale in SCALES[1:]}
+    smaller = {tuple(round(side * scale / cell) * cell for side in own) for scale in SCALES}
     return [own, *sorted(((h, w) for h, w in smaller if 2 * cell <= h < own[0]), reverse=True)]
 
 
-def batches(classifier: Classifier, pixels: Tensor) -> Iterator[Tensor]:
-    runtime = classifier.runtime
-    return map(runtime.send, pixels.split(runtime.batch_size(classifier.preprocessing)))
-
-
 @torch.inference_mode()
-def timed_features(
-    classifier: Classifier, encoder: Encoder, pixels: Tensor, size: tuple[int, int]
+def timed(
+    classifier: Classifier, run: Callable[[Tensor], Tensor], pixels: Tensor
 ) -> tuple[Tensor, float]:
-    """The median batch's time stands for all, as the first also packs weights."""
-    parts, times = [], []
-    for batch in [next(batches(classifier, pixels)), *batches(classifier, pixels)]:
+    """The outputs for uint8 pixels, and the seconds an image."""
+    runtime = classifier.runtime
+    batches = pixels.split(runtime.batch_size(classifier.preprocessing))
+    with runtime.autocast():
+        run(runtime.send(batches[0][:8]))  # The first call also packs the weights.
         start = time.perf_counter()
-        with classifier.runtime.autocast():
-            parts.append(encode(encoder, classifier.preprocessing, batch, size).float().cpu())
-        times.append((time.perf_counter() - start) / len(batch))
-    return torch.cat(parts[1:]), sorted(times[1:])[(len(times) - 2) // 2]
+        outputs = torch.cat([run(runtime.send(batch)).float().cpu() for batch in batches])
+    return outputs, (time.perf_counter() - start) / len(pixels)
+
+
+class Trials:
+    """Tries forms on the search images, and prints each as it goes. The original comes first."""
+
+    def __init__(
+        self,
+        classifier: Classifier,
+        cascade: Cascade,
+        pixels: Tensor,
+        truth: Tensor | None,
+        folds: Tensor,
+    ) -> None:
+        self.classifier, self.cascade, self.pixels, self.folds = classifier, cascade, pixels, folds
+        self.head = classifier.model.head.weight.cpu(), classifier.model.head.bias.cpu()
+        logits, seconds = timed(classifier, classifier.logits, pixels)
+        self.judge, self.done = Judge(logits, truth, classifier.multi_label), list[Trial]()
+        say(f"  {'form':<24}{'images/s':>10}{'agreement' if truth is None else 'accuracy':>12}")
+        self._note(Trial(Stage(Form(classifier.preprocessing.size), *self.head), logits, seconds))
+
+    def _note(self, trial: Trial) -> None:
+        self.done.append(trial)
+        score = self.judge.score(trial.logits)
+        say(f"  {trial.stage.form!s:<24}{1 / trial.seconds:>10.1f}{score:>12.1%}")
+
+    def _try(self, form: Form) -> float:
+        """Returns the share of the original's score that it keeps."""
+        run = partial(self.cascade.encode, form=form)
+        features, seconds = timed(self.classifier, run, self.pixels)
+        weight, bias, logits = refit(*self.head, features, self.judge.original, self.folds)
+        self._note(Trial(Stage(form, weight, bias), logits, seconds))
+        return self.judge.score(logits) / max(1e-9, self.judge.score(self.judge.original))
+
+    def run(self) -> list[Trial]:
+        own, *smaller = sizes(self.classifier)
+        int8 = self.cascade.int8 is not None and self._try(Form(own, True)) > 0.95
+        int8 = int8 and self.done[-1].seconds < 0.92 * self.done[0].seconds
+        ladders = [[Form(size, int8) for size in smaller]]
+        if self.classifier.model.encoder.can_merge:
+            steps = [(own, share) for share in MERGINGS] + [(s, MERGINGS[1]) for s in smaller[:2]]
+            ladders.append([Form(size, int8, share) for size, share in steps])
+        for ladder in ladders:
+            for form in ladder:
+                if self._try(form) < HOPELESS:
+                    break
+        return self.done
 
 
 def refit(
     weight: Tensor, bias: Tensor, features: Tensor, wanted: Tensor, folds: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Correct a head, by ridge regression, so that it gives the `wanted` logits from these features.
+    """Correct a head, by ridge regression, to give the `wanted` logits from these features.
 
     Returns its weight and bias, and cross-validated logits.
     """

@@ -1,16 +1,22 @@
 """Which form, or pair of forms, is fastest within the budget."""
 
 from dataclasses import dataclass, replace
-from itertools import permutations
+from itertools import product
 
 import torch
 from torch import Tensor
 
 from hf_vit.inference.cascade import Stage, margins
-from hf_vit.optimize.forms import Form
 
 # The search picks whatever was luckiest on its images, so it may spend only part of the budget.
-SPENDABLE = 0.6
+SPENDABLE = 0.7
+
+
+@dataclass
+class Trial:
+    stage: Stage
+    logits: Tensor  # for each search image, from a head that was not fitted to it
+    seconds: float  # an image
 
 
 @dataclass
@@ -32,6 +38,9 @@ class Judge:
         truth = self._answers(self.original) if self.truth is None else self.truth
         return (self._answers(logits) == truth).all(1).float()
 
+    def score(self, logits: Tensor) -> float:
+        return self.right(logits).mean().item()
+
     def losses(self, logits: Tensor) -> Tensor:
         """1 for each answer that was right and is now wrong, and −1 for the reverse."""
         return self.right(self.original) - self.right(logits)
@@ -46,45 +55,49 @@ class Judge:
 class Plan:
     stages: list[Stage]
     seconds: float
-    drop: float  # on the search images
     passed_on: float = 0.0
 
     def __str__(self) -> str:
-        if len(self.stages) == 1:
-            return str(self.stages[0])
-        return f"{self.stages[0]}, then {self.stages[1]} for the {self.passed_on:.0%} least sure"
+        first, *rest = (stage.form for stage in self.stages)
+        return (
+            f"{first}, then {rest[0]} for the {self.passed_on:.0%} least sure"
+            if rest
+            else str(first)
+        )
 
 
-def best_plan(forms: list[Form], judge: Judge, budget: float) -> Plan:
-    """`forms[0]` is the original, which always qualifies."""
-    count = len(judge.original)
+def plans(trials: list[Trial], judge: Judge, budget: float) -> list[Plan]:
+    """The fastest plan within the budget, then ever safer ones, down to the original."""
+    original, count = trials[0], len(judge.original)
     # A threshold that lets k of n images go wrong lets (k + 1) / (n + 1) of new ones go wrong.
-    allowed = max(0.0, SPENDABLE * budget * (count + 1) - 1)
-    plans = [
-        Plan([form.stage], form.seconds, judge.losses(form.logits).mean().item())
-        for form in forms
-        if judge.risks(form.logits).sum() <= allowed
+    allowed = max(0.0, SPENDABLE * budget * (count + 1) - 1) + 0.5 * (budget > 0)
+    passing = [trial for trial in trials if judge.risks(trial.logits).sum() <= allowed]
+
+    def pairs(seconds: list[Trial], risk: float, boldness: float) -> list[Plan]:
+        found = (_pair(a, b, judge, risk, boldness) for a, b in product(trials, seconds))
+        return [plan for plan in found if plan]
+
+    alone = [Plan([trial.stage], trial.seconds) for trial in passing]
+    levels = [
+        alone + pairs(passing, allowed, 0.97),
+        pairs(passing, allowed / 2, 0.85),
+        pairs([original], 0, 0.75),
+        pairs([original], 0, 0.5),
+        [],
     ]
-    for first, second in permutations(forms, 2):
-        if first.seconds < second.seconds and (plan := _pair(first, second, judge, allowed)):
-            plans.append(plan)
-    return min(plans, key=lambda plan: plan.seconds)
+    return [min([alone[0], *level], key=lambda plan: plan.seconds) for level in levels]
 
 
-def _pair(first: Form, second: Form, judge: Judge, allowed: float) -> Plan | None:
-    """The first form answers the surest images, as many as it can before the risk is too great."""
+def _pair(
+    first: Trial, second: Trial, judge: Judge, allowed: float, boldness: float
+) -> Plan | None:
+    """The first form answers the surest images: `boldness` times as many as the risk allows."""
     sureness, order = margins(first.logits, judge.multi_label).sort(descending=True)
     own, other = judge.risks(first.logits)[order], judge.risks(second.logits)[order]
     totals = other.sum() + (own - other).cumsum(0)
-    kept = int((totals <= allowed).cumprod(0).sum())
-    # Stop a little short of the first image that is too many: new data has such images earlier.
-    kept = int(kept * 0.95)
-    if other.sum() > allowed or not kept:
+    kept = int((totals <= allowed).cumprod(0).sum() * boldness)
+    if not kept:
         return None
-    margin = sureness[kept - 1].item()
-    unsure = margins(first.logits, judge.multi_label) < margin
-    logits = torch.where(unsure[:, None], second.logits, first.logits)
-    share = unsure.float().mean().item()
-    stages = [replace(first.stage, margin=margin), second.stage]
-    drop = judge.losses(logits).mean().item()
-    return Plan(stages, first.seconds + share * second.seconds, drop, share)
+    share = (sureness < sureness[kept - 1]).float().mean().item()
+    stages = [replace(first.stage, margin=sureness[kept - 1].item()), second.stage]
+    return Plan(stages, first.seconds + share * second.seconds, share)

@@ -1,4 +1,4 @@
-"""Logistic regression on frozen features, with its strength and inputs chosen by cross-validation."""
+"""Logistic regression on frozen features. Cross-validation chooses its strength and inputs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

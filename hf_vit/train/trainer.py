@@ -1,4 +1,4 @@
-"""The Trainer, with uint8 batches, augmentation on the device and checkpoints that survive a kill."""
+"""The Trainer, with uint8 batches, augmentation on the device and kill-proof checkpoints."""
 
 import math
 import os

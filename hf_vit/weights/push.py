@@ -43,7 +43,7 @@ def _ask(request: Callable[[], T], absent_is_fine: bool = False) -> T | None:
             if status == 404 and absent_is_fine:
                 return None
             if status in (401, 403):
-                why = f"refused the token ({status}). Run `hf auth login` with one that may write there"
+                why = f"refused the token ({status}). Run `hf auth login` with a write token"
             elif status is None:
                 why = "cannot be reached, or dropped the connection"
             else:
@@ -63,7 +63,7 @@ class Destination:
     overwrite: bool = False
 
     def check(self, weights: Path | None = None) -> dict[str, Any]:
-        """Refuse now whatever would be refused later. Returns what exists, by kind of repository."""
+        """Refuse now what would be refused later. Returns the repositories that exist."""
         for name in filter(None, (self.repo, self.space)):
             try:
                 validate_repo_id(name)

@@ -11,7 +11,8 @@ APP = '''"""A Hugging Face Space for the models that are listed here."""
 
 from hf_vit.demo.serve import serve
 
-MODELS = {models}
+MODELS = [
+{lines}]
 
 if __name__ == "__main__":
     serve(MODELS, host=None)  # A Space sets the address to listen on.
@@ -36,7 +37,7 @@ def space_files(models: list[str]) -> dict[str, bytes]:
     needed = [line for line in requires("hf-vit") or () if "extra ==" not in line]
     listed = json.dumps(models)
     texts = {
-        "app.py": APP.format(models=listed),
+        "app.py": APP.format(lines="".join(f"    {json.dumps(name)},\n" for name in models)),
         "README.md": README.format(models=listed, gradio=version("gradio")),
         "requirements.txt": "\n".join(needed) + "\n",
     }

@@ -1,0 +1,41 @@
+"""Token merging (after Bolya et al., arXiv 2210.09461): similar patches travel on as one token."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+@dataclass
+class Merging:
+    """Removes `share` of the tokens before four of the blocks. The first blocks need them all."""
+
+    share: float
+    depth: int
+
+    def __call__(
+        self, index: int, tokens: Tensor, sizes: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """`sizes` [batch, tokens, 1] counts the patches in each token, once any have merged."""
+        batch, count = tokens.shape[:2]
+        # Even places may merge into odd ones. The class token, in place 0, never does.
+        leaving = min(int(self.share * count), (count - 1) // 2)
+        if not leaving or index not in {self.depth * n // 12 for n in (3, 5, 7, 9)} - {0}:
+            return tokens, sizes
+        sizes = tokens.new_ones(batch, count, 1, dtype=torch.float32) if sizes is None else sizes
+        directions = F.normalize(tokens - tokens.mean(1, keepdim=True), dim=-1)
+        likeness, partner = (directions[:, 2::2] @ directions[:, 1::2].mT).float().max(-1)
+        chosen = likeness.topk(leaving).indices
+        home = torch.arange(count, device=tokens.device).repeat(batch, 1)
+        home.scatter_(1, 2 * chosen + 2, 2 * partner.gather(1, chosen) + 1)
+        stays = home == torch.arange(count, device=tokens.device)
+        # Each token's row among all that stay, over the whole batch.
+        rows = (stays.flatten().cumsum(0) - 1).view(batch, count).gather(1, home).flatten()
+
+        def total(values: Tensor) -> Tensor:
+            sums = values.new_zeros(batch * (count - leaving), values.shape[-1])
+            return sums.index_add_(0, rows, values.flatten(0, 1)).unflatten(0, (batch, -1))
+
+        merged_sizes = total(sizes)
+        return total(tokens * sizes).div_(merged_sizes).to(tokens.dtype), merged_sizes

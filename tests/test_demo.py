@@ -11,7 +11,9 @@ from helpers import COLOURS, encoded, picture, save_tiny
 from PIL import Image
 from test_images import png_header
 
+from hf_vit import HfVitError
 from hf_vit.demo.serve import launch, load_models
+from hf_vit.demo.service import upload
 
 HOSTILE = "<img src=x onerror=document.title=1>"
 
@@ -97,6 +99,8 @@ def test_visitors_reach_no_other_model_or_file(demo, client, tiny, colours):
         client.predict(handle_file(photo), str(tiny["vit"]), api_name="/classify")
     with pytest.raises(urllib.error.HTTPError, match="403"):
         urllib.request.urlopen(f"{demo[0]}gradio_api/file={photo}")
+    with pytest.raises(HfVitError, match="Upload the image"):
+        upload(str(photo))
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium on the PATH")

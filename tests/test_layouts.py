@@ -74,6 +74,20 @@ LAYOUTS = {
     "names with spaces": (table("id,label\n1,hot dog\n2,hot dog\n3,dog\n4,dog"), two_each("hot dog", "dog"), 0),
     "one-hot": (table("id,cat,dog\n1,1,0\n2,1,0\n3,0,1\n4,0,1"), CAT_DOG, 0),
     "a row too many and one too few": (table("id,label\n1,cat\n2,cat\n3,dog\n9,dog"), {"train:cat": 2, "train:dog": 1}, 2),
+    "row numbers beside the names": (table(",photo,label\n1,3.jpg,dog\n2,1.jpg,cat\n3,4.jpg,dog\n4,2.jpg,cat"), CAT_DOG, 0),
+    "captions beside class folders": ([*PETS, ("metadata.csv", "file_name,text\ncat/1.jpg,a cat\ndog/1.jpg,a dog")], CAT_DOG, 0),
+    "saved predictions": ([*PETS, ("out.csv", "file,label\n" + "".join(f"{name},cat\n" for name in PETS))], CAT_DOG, 1),
+    "a list of classes": ([*PETS, "cat/3.jpg", "dog/0.jpg", ("label_names.csv", "id,name\n0,cat\n3,dog")], {"train:cat": 3, "train:dog": 3}, 1),
+    "shelves and a table": (["a/1.jpg", "a/3.jpg", "b/2.jpg", "b/4.jpg", ("data.csv", "id,label\n1,cat\n2,cat\n3,dog\n4,dog")], CAT_DOG, 0),
+    "a test table beside class folders": ([*PETS, ("test.csv", "file,label\ncat/1.jpg,cat\ndog/1.jpg,dog")], dict.fromkeys(SPLIT, 1), 0),
+    "a test folder beside class folders": (PETS + inside("test"), SPLIT, 0),
+    "splits with a prefix": (inside("pets_train", "pets_test"), SPLIT, 0),
+    "train beside other folders": (inside("train") + many("{}/{}.jpg", "unlabeled", "predict", "more"), CAT_DOG, 6),
+    "masks beside the images": (many("images/{}_{}.jpg", "cat", "dog") + many("masks/{}_{}.jpg", "cat", "dog"), CAT_DOG, 4),
+    "copies of files": (["cat.1.jpg", "cat.1 (1).jpg", "dog (1).jpg", "dog (2).jpg"], CAT_DOG, 0),
+    "slides in names": ([f"{c}_{s}_0.jpg" for c in ("cat", "dog") for s in range(3)], {"train:cat": 3, "train:dog": 3}, 0),
+    "blank test labels": (table("id,labels,split\n1,cat;dog,train\n2,,train\n3,NA,train\n4,,test"), {"train:cat+dog": 1, "train:": 1}, 2),
+    "neither flag": (table("id,cat,dog\n1,1,0\n2,0,0\n3,0,1\n4,0,0"), {"train:cat": 1, "train:dog": 1, "train:": 2}, 0),
     "same ids in both splits": (
         [*many("{}/{}.jpg", "train", "test"), ("train.csv", "id,label\n1,cat\n2,dog"), ("test.csv", "id\n1\n2"), ("sample_submission.csv", "id,label\n1,cat\n2,cat")],
         {"train:cat": 1, "train:dog": 1},
@@ -174,6 +188,7 @@ def test_unusable_data_names_the_cause_and_the_layouts(files, cause, cli, tmp_pa
     ("text", "cause"),
     [
         ("id,age,kind\n1,3,cat\n2,4,dog", "--label-column"),
+        ("id,photo,label\n1,2,cat\n2,3,dog\n3,1,dog", "--image-column"),
         ("id,label\n1,cat,dog\n2,dog", "more cells than the header"),
         ("id,label\n1,chèvre\n2,dog".encode("cp1252"), "not UTF-8"),
         ("id,label,split\n1,cat,train\n2,dog,tset", "'tset'"),
@@ -213,3 +228,18 @@ def test_archives_past_the_limits_are_refused(tmp_path, monkeypatch):
         archive.writestr("cat/1.jpg", bytes(2**23))
     with pytest.raises(HfVitError, match="200 times its size"):
         load_catalog(tmp_path / "bomb.zip")
+
+
+def test_the_label_column_comes_from_the_training_table(tmp_path):
+    train = ("train.csv", "id,age,subject\n1,3,cat\n2,4,dog")
+    write_files(tmp_path, [*FOUR, train, ("test.csv", "id,age\n3,5\n4,6")])
+    assert counts(tmp_path, label_column="subject")[0] == {"train:cat": 1, "train:dog": 1}
+    with pytest.raises(HfVitError, match="no table has 'kind'"):
+        counts(tmp_path, label_column="kind")
+
+
+def test_accents_in_a_zip_that_does_not_declare_utf8(tmp_path):
+    write_files(tmp_path / "data", many("{}/{}.jpg", "chXXvre", "dog"))
+    archive = tmp_path / shutil.make_archive(tmp_path / "data", "zip", tmp_path / "data")
+    archive.write_bytes(archive.read_bytes().replace(b"chXXvre", "chèvre".encode()))
+    assert counts(archive)[0] == two_each("chèvre", "dog")

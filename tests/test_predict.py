@@ -29,7 +29,9 @@ def test_paths_bytes_and_images_give_one_answer(trained, colours):
 
 def test_a_bad_file_is_named_and_stops_nothing(cli, trained, tmp_path):
     write_files(tmp_path, ["a.jpg", ("b.jpg", b""), "c.jpg", (".DS_Store", "x")])
-    done = cli("predict", trained, tmp_path, tmp_path / "gone.jpg")
+    (tmp_path / "cut.zip").write_bytes(b"PK")
+    done = cli("predict", trained, tmp_path / "cut.zip", tmp_path, tmp_path / "gone.jpg")
+    assert "cut.zip: is not a whole zip" in done.err
     assert [row["file"] for row in rows(done.out)] == [
         str(tmp_path / "a.jpg"),
         str(tmp_path / "c.jpg"),

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hf_vit import HfVitError
 from hf_vit.data.catalog import load_catalog
 from hf_vit.data.examples import DataOptions, Example
-from hf_vit.data.splits import assign_folds
+from hf_vit.data.splits import assign_folds, hold_out
 
 
 def sides(examples, places, key):
@@ -70,3 +70,12 @@ def test_no_lung_group_lies_on_both_sides(real_data):
         frozenset(["validation"]),
     }
     assert len(groups) == 300
+
+
+def test_few_uneven_groups_give_every_class_a_small_validation_part():
+    sizes = {("a", "1"): 900, ("a", "2"): 50, ("a", "3"): 50, ("b", "4"): 20, ("b", "5"): 30}
+    examples = [Example(None, (c,), "train", g) for (c, g), n in sizes.items() for _ in range(n)]
+    held = Counter(
+        e.labels[0] for e, h in zip(examples, hold_out(examples, 0.15, 0), strict=True) if h
+    )
+    assert held == {"a": 50, "b": 20}

@@ -60,6 +60,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
+    except RuntimeError as error:
+        if "out of memory" not in str(error):
+            raise
+        print("hf-vit: Out of memory. Lower --batch-size or --image-size.", file=sys.stderr)
+        return 1
     except (HfVitError, OSError) as error:
         print(f"hf-vit: {error}", file=sys.stderr)
         return 1

@@ -41,7 +41,7 @@ class Catalog:
 
     @property
     def multi_label(self) -> bool:
-        return any(len(example.labels or ()) > 1 for example in self.examples)
+        return any(len(example.labels or ()) != 1 for example in self.examples)
 
     def require_labels(self, at_least: int) -> None:
         classes = classes_of(self.split("train") or self.examples)
@@ -113,10 +113,11 @@ def load_catalog(data: Any, options: DataOptions | None = None) -> Catalog:
     checks = progress("Checking images", map_ahead(_check, to_check, 32), len(to_check))
     bit_depth = max(filter(None, checks), default=None)
     readable = [example for example in to_check if example.problem is None]
-    multi_label = any(len(example.labels or ()) > 1 for example in readable)
+    # No labels can be an answer in a multi-label task, but not for a whole split.
+    with_labels = {example.split for example in readable if example.labels}
     labelled, unlabelled = [], []
     for example in readable:
-        if example.labels or (multi_label and example.labels is not None):
+        if example.labels is not None and example.split in with_labels:
             labelled.append(example)
         else:
             example.problem = "has no label"

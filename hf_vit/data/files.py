@@ -6,6 +6,7 @@ import shutil
 import tempfile
 import zipfile
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from pathlib import Path
@@ -20,6 +21,7 @@ MAX_FOLDER_DEPTH = 64
 MAX_MEMBER_BYTES = 2**30
 # Photos hardly compress, so an archive that grows this much is a bomb or a mistake.
 MAX_EXPANSION, EXPANSION_ALLOWANCE = 200, 2**30
+HIDDEN = "is a hidden or system file"
 SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}
 
 
@@ -100,7 +102,7 @@ def _sort_into(listing: Listing, files: Iterator[File]) -> None:
                 "of folders. Name a smaller folder."
             )
         if any(part.startswith(".") or part in SYSTEM_NAMES for part in parts):
-            listing.skipped.append(Skipped(file.name, "is a hidden or system file"))
+            listing.skipped.append(Skipped(file.name, HIDDEN))
         else:
             (listing.images if looks_like_image(file) else listing.others).append(file)
 
@@ -140,7 +142,11 @@ def _members(path: Path, prefix: str) -> Iterator[File]:
             "times its size. If it is genuine, unpack it and name the folder."
         )
     for member in members:
-        parts = [part for part in member.filename.replace("\\", "/").split("/") if part.strip(".")]
+        name = member.filename
+        if not member.flag_bits & 0x800:  # macOS writes UTF-8 names without saying so
+            with suppress(UnicodeError):
+                name = name.encode("cp437").decode()
+        parts = [part for part in name.replace("\\", "/").split("/") if part.strip(".")]
         yield File(prefix + "/".join(parts), location, member.filename)
 
 
@@ -157,11 +163,14 @@ def _on_disk(file: File) -> Path:
     return Path(copy.name)
 
 
-def images_in(path: Path) -> list[File]:
-    """The images that a command-line argument stands for, named as the user would find them."""
+def images_in(path: Path, shown: str) -> tuple[list[File], list[Skipped]]:
+    """The images that an argument stands for, and what could not be read, named under `shown`."""
     if not path.is_dir() and not (is_zip(path.name) and path.exists()):
-        return [File(str(path), str(path))]
-    images = list_files(path).images
-    if not images:
-        raise HfVitError(f"{path} holds no images.")
-    return [file._replace(name=os.path.join(path, file.name)) for file in images]
+        return [File(shown, str(path))], []
+    try:
+        listing = list_files(path)
+    except HfVitError as error:
+        return [], [Skipped(shown, str(error).removeprefix(str(path)).lstrip(": "))]
+    images = [file._replace(name=os.path.join(shown, file.name)) for file in listing.images]
+    faults = [Skipped(os.path.join(shown, n), why) for n, why in listing.skipped if why != HIDDEN]
+    return images, faults if images else [*faults, Skipped(shown, "holds no images")]

@@ -11,7 +11,7 @@ from datasets.utils.file_utils import xopen
 
 from hf_vit.data import names
 from hf_vit.data.examples import DataOptions, Example
-from hf_vit.data.tables import group_column, read_labels, read_splits
+from hf_vit.data.tables import group_column, read_labels, read_splits, without_label
 from hf_vit.errors import HfVitError
 
 
@@ -105,13 +105,19 @@ def _read_split(rows: Any, name: str, split: str, options: DataOptions) -> list[
         "image",
         columns,
     )
-    group = group_column(columns, options.group)
-    split_column = names.find_column(columns, ["split"])
+    others = without_label(columns, options.label_column)
+    group, split_column = group_column(others, options.group), names.find_column(others, ["split"])
     rest = [column for column in columns if column not in (image, group, split_column)]
     typed = [] if options.label_column else [column for column in rest if class_names(column)]
-    named = names.label_columns(typed or rest, options.label_column)
+    # A test split often has no label column at all.
+    is_bare = (
+        split == "test"
+        and not typed
+        and (others == columns if options.label_column else not names.label_columns(rest, None))
+    )
     labels: list[tuple[str, ...] | None] = [None] * len(rows)
-    if rest:
+    if rest and not is_bare:
+        named = names.label_columns(typed or rest, options.label_column)
         label = _only(named or typed or rest, "label", columns)
         known = class_names(label)
         if known or hasattr(features[label], "feature"):

@@ -3,29 +3,41 @@
 from collections import Counter, defaultdict
 
 from hf_vit.data.examples import Example
-from hf_vit.data.names import class_key, label_in_name, split_named
+from hf_vit.data.names import (
+    class_key,
+    label_in_name,
+    split_mentioned,
+    split_named,
+    without_numbers,
+)
 
 # An example, and the parts of its path that are still to be explained.
 Entry = tuple[Example, tuple[str, ...]]
+
+PHOTO_FOLDERS = {"images", "image", "imgs", "jpg", "jpegimages"}
+MASK_FOLDERS = {"annotations", "masks", "trimaps", "segmentations", "labels"}
 
 
 def read_layout(examples: list[Example]) -> None:
     """Fill in each example's split and labels, or its problem."""
     entries, wrapper = _unwrap([(each, tuple(each.source.name.split("/"))) for each in examples])
     loose, folders = _children(entries)
-    if not _are_splits(folders, loose):
+    splits = _split_folders(folders, loose)
+    if not splits:
         _label(entries, wrapper, known=None)
         return
-    splits = {name: split_named(name) for name in folders}
-    if "train" not in splits.values() and _name_labels(loose):
-        folders[""], splits[""] = loose, "train"
-    else:
-        _refuse(loose, "lies outside the split folders")
+    rest = loose + [
+        (example, (name, *parts))
+        for name in folders.keys() - splits.keys()
+        for example, parts in folders.pop(name)
+    ]
+    if "train" in splits.values():
+        _refuse(rest, "lies outside the split folders")
+    elif rest:
+        folders[""], splits[""] = rest, "train"
     known: set[str] = set()
     for name in sorted(folders, key=lambda name: splits[name] != "train"):
-        if (split := splits[name]) is None:
-            _refuse(folders[name], "lies outside the split folders")
-            continue
+        split = splits[name]
         for example, _ in folders[name]:
             example.split = split
         _label(*_unwrap(folders[name], split), known=known if known and split != "train" else None)
@@ -53,6 +65,11 @@ def _unwrap(entries: list[Entry], inside: str | None = None) -> tuple[list[Entry
     wrapper = None
     while True:
         loose, folders = _children(entries)
+        masks = [name for name in folders if name.lower() in MASK_FOLDERS]
+        if masks and any(name.lower() in PHOTO_FOLDERS for name in folders):
+            for name in masks:
+                _refuse(folders.pop(name), "is a mask or annotation, beside the images")
+            entries = [entry for entry in entries if entry[0].problem is None]
         if len(folders) != 1:
             return entries, wrapper
         [(name, inner)] = folders.items()
@@ -62,20 +79,42 @@ def _unwrap(entries: list[Entry], inside: str | None = None) -> tuple[list[Entry
         entries, wrapper = inner, None if split_named(name) else name
 
 
-def _are_splits(folders: dict[str, list[Entry]], loose: list[Entry]) -> bool:
-    """`train` beside `bus` and `car` is a class, unless it has classes of its own."""
-    named = [name for name in folders if split_named(name)]
-    if not named or len(named) == len(folders) or len(set(map(split_named, named))) > 1:
-        return bool(named)
-    files, classes = _children(_unwrap(folders[named[0]], "train")[0])
-    others = sum(len(entries) for name, entries in folders.items() if name not in named)
-    has_classes = len(classes) > 1 or len(set(_name_labels(files).values())) > 1
-    return has_classes and (len(folders) == 2 or len(folders[named[0]]) > others + len(loose))
+def _split_folders(folders: dict[str, list[Entry]], loose: list[Entry]) -> dict[str, str]:
+    """The split that each folder is, or nothing if the folders are classes."""
+    mentioned = {name: split for name in folders if (split := split_mentioned(name))}
+    named = {name: split for name in folders if (split := split_named(name))}
+    if not (mentioned or named):
+        return {}
+    classes = {name: _classes_within(entries) for name, entries in folders.items()}
+    in_all = set.intersection(*classes.values())
+    if len(mentioned) == len(folders) and len(set(mentioned.values())) > 1 and in_all:
+        return mentioned  # pets_train/cat and pets_test/cat
+    if len(named) == len(folders) or len(set(named.values())) != 1:
+        return named
+    # `train` beside `bus` and `car` is a class, unless its classes tell otherwise.
+    name, others = next(iter(named)), folders.keys() - named.keys()
+    repeats_them = classes[name] and classes[name] <= set(map(class_key, others))
+    others_have_none = all(len(classes[other]) < 2 for other in others)
+    is_most = 2 * len(folders[name]) > len(loose) + sum(map(len, folders.values()))
+    is_parent = len(classes[name]) > 1 and (len(others) == 1 or others_have_none or is_most)
+    return named if repeats_them or is_parent else {}
+
+
+def _classes_within(entries: list[Entry]) -> set[str]:
+    while True:
+        loose, folders = _children(entries)
+        if len(folders) != 1 or not split_named(next(iter(folders))):
+            return set(map(class_key, folders or set(_name_labels(loose).values())))
+        [entries] = folders.values()
 
 
 def _name_labels(entries: list[Entry]) -> dict[str, str]:
     """File name to label, if most names carry one and labels repeat, as random ids don't."""
     labels = {parts[-1]: label for _, parts in entries if (label := label_in_name(parts[-1]))}
+    # In tumor_12_3.png, 12 counts slides if there are many such numbers, and is a grade if few.
+    full = set(labels.values())
+    if 1 < len(set(map(without_numbers, full))) <= len(full) / 3:
+        labels = {name: without_numbers(label) for name, label in labels.items()}
     counts = Counter(map(class_key, labels.values()))
     repeated = sum(count for count in counts.values() if count > 1)
     return labels if 2 * repeated > len(entries) else {}
@@ -101,6 +140,7 @@ def _label(entries: list[Entry], wrapper: str | None, known: set[str] | None) ->
     for example, parts in entries if is_class else loose:
         label = wrapper if is_class else by_name.get(parts[-1])
         if known is not None and not is_class:
-            label = label_in_name(parts[-1])
+            label = label_in_name(parts[-1]) or ""
+            label = label if class_key(label) in known else without_numbers(label)
         if label and (known is None or class_key(label) in known):
             example.labels = (label,)

@@ -3,15 +3,15 @@
 import os
 import posixpath
 import re
-from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 from hf_vit.data.examples import DataOptions, Example
 from hf_vit.data.files import File, Listing, Skipped, is_zip, list_files
-from hf_vit.data.images import EXTENSIONS
+from hf_vit.data.finder import Finder
 from hf_vit.data.layout import read_layout
-from hf_vit.data.names import ACCEPTED_LAYOUTS, class_key, fold, split_mentioned, split_named
-from hf_vit.data.tables import AmbiguousLabels, Row, Table, read_table
+from hf_vit.data.names import ACCEPTED_LAYOUTS, class_key, split_mentioned, split_named
+from hf_vit.data.tables import Table, read_table
 from hf_vit.errors import HfVitError
 
 TABLE_EXTENSIONS = (".csv", ".tsv")
@@ -29,10 +29,10 @@ def read_local(path: Path, options: DataOptions) -> tuple[list[Example], list[Sk
     finder = Finder(examples)
     if options.labels:
         file = File(os.path.basename(options.labels), options.labels)
-        tables = {file: read_table(file, options, finder.knows)}
+        tables = {file: read_table(file, options, finder.knows, True)}
     else:
         tables = _tables_within(listing, examples, options, finder)
-    skipped = listing.skipped + _apply(tables, examples, finder)
+    skipped = listing.skipped + _apply(tables, examples, finder, options)
     for file in listing.others:
         if file not in tables:
             reason = "is a zip that was left shut" if is_zip(file.name) else "is not an image"
@@ -49,7 +49,7 @@ def _read_lone_table(path: Path, options: DataOptions) -> tuple[list[Example], l
         return location if os.path.isfile(location) else None
 
     try:
-        table = read_table(file, options, lambda cell: locate(cell) is not None)
+        table = read_table(file, options, lambda cell: locate(cell) is not None, True)
         found = {row.file: locate(row.file) for row in table.rows}
     except HfVitError:
         found = {"": None}  # Its columns may become clear once the images are known.
@@ -61,7 +61,8 @@ def _read_lone_table(path: Path, options: DataOptions) -> tuple[list[Example], l
         examples = [Example(each) for each in outside + list_files(path.parent).images]
     read_layout(examples)
     finder = Finder(examples)
-    skipped = _apply({file: read_table(file, options, finder.knows)}, examples, finder)
+    table = read_table(file, options, finder.knows, True)
+    skipped = _apply({file: table}, examples, finder, options, named_splits=False)
     return [example for example in examples if id(example) in finder.used], skipped
 
 
@@ -70,115 +71,104 @@ def _leaves(name: str) -> bool:
 
 
 def _tables_within(
-    listing: Listing, examples: list[Example], options: DataOptions, finder: "Finder"
+    listing: Listing, examples: list[Example], options: DataOptions, finder: Finder
 ) -> dict[File, Table]:
-    """Tables named as label tables are, or any table if nothing else gives labels."""
-    labelled = len({example.labels for example in examples} - {None}) > 1
-    files = {
-        file: name
+    """The tables that speak of the images. Class folders yield only to a clear label table."""
+    classes = set().union(*(_keys(example.labels) for example in examples))
+    has_classes, tables = len(classes) > 1, dict[File, Table]()
+    files = [
+        (file, name)
         for file in listing.others
-        if (name := file.name.rpartition("/")[2].lower()).endswith(TABLE_EXTENSIONS)
+        if (name := posixpath.basename(file.name).lower()).endswith(TABLE_EXTENSIONS)
         and "submission" not in name
-    }
-    named = [f for f, name in files.items() if _LABEL_TABLE.search(name) or split_named(name[:-4])]
-    tables, doubts = {}, []
-    for file in named or ([] if labelled else files):
+    ]
+
+    def expected(name: str) -> bool:
+        return bool(_LABEL_TABLE.search(name) or split_named(name[:-4]))
+
+    # The training table goes first, and settles the label's column for the others.
+    files.sort(
+        key=lambda each: (not expected(each[1]), split_mentioned(each[1]) not in ("train", None))
+    )
+    faults = []
+    for file, name in files:
+        column = next(filter(None, (table.label_column for table in tables.values())), None)
+        guess = not column and (not has_classes or "label" in name)
         try:
-            tables[file] = read_table(file, options, finder.knows)
-        except AmbiguousLabels as error:  # such as Kaggle's test.csv, which has features alone
-            doubts.append(error)
-    # A list of the class names, say, is no label table.
-    naming = {f: t for f, t in tables.items() if any(finder.knows(row.file) for row in t.rows)}
-    if doubts and not any(table.has_labels for table in naming.values()):
-        raise doubts[0]
-    return naming if naming or labelled else tables
-
-
-def _parts(name: str) -> list[str]:
-    """A path, less what a table may spell otherwise: case, extension and leading zeros."""
-    stem, extension = posixpath.splitext(fold(name).replace("\\", "/"))
-    *folders, last = (stem if extension in EXTENSIONS else stem + extension).split("/")
-    last = last.lstrip("0") if last.isdigit() and last.strip("0") else last
-    return [*(folder for folder in folders if folder.strip(".")), last or "/"]
-
-
-class Finder:
-    """Finds the image that a table's cell names."""
-
-    def __init__(self, examples: list[Example]) -> None:
-        self.examples = examples
-        self.used: set[int] = set()
-        self._by_ending: dict[str, list[Example]] = defaultdict(list)
-
-    def _candidates(self, cell: str) -> list[Example]:
-        """The images whose paths share the longest ending with the cell."""
-        if not self._by_ending:
-            for example in self.examples:
-                parts = _parts(example.source.name)
-                for start in range(len(parts)):
-                    self._by_ending["/".join(parts[start:])].append(example)
-        parts = _parts(cell)
-        for start in range(len(parts)):
-            found = self._by_ending.get("/".join(parts[start:]), [])
-            # Only an absolute path, from another machine, may differ in its first folders.
-            if start and not re.match(r"[/\\~]|[a-zA-Z]:", cell):
-                found = [e for e in found if len(_parts(e.source.name)) == len(parts) - start]
-            if found:
-                return found
-        return []
-
-    def knows(self, cell: str) -> bool:
-        return bool(cell and self._candidates(cell))
-
-    def find(self, row: Row, table: File) -> Example | None:
-        folder = posixpath.dirname(table.name)
-        split = row.split or split_mentioned(posixpath.basename(table.name))
-        found = self._candidates(posixpath.join(folder, row.file)) if folder else []
-        found = found or self._candidates(row.file)
-        cell = row.file.replace("\\", "/")
-        for prefers in (
-            lambda e: e.source.name == posixpath.join(folder, cell),
-            lambda e: e.source.name.startswith(folder),
-            lambda e: e.split == (split or "train"),
-            lambda e: f"/{e.source.name}".endswith(f"/{cell}"),
-            lambda e: posixpath.splitext(f"/{e.source.name}")[0].endswith(f"/{cell}"),
-            lambda e: e.labels == row.labels,
-        ):
-            if len(found) > 1:
-                found = list(filter(prefers, found)) or found
-        if len(found) > 1:
-            raise HfVitError(
-                f"{table.name}: {row.file!r} could be {found[0].source.name} or "
-                f"{found[1].source.name}. Give the paths in the table."
+            table = read_table(file, options, finder.knows, guess)
+            if column in table.columns:
+                table = read_table(file, replace(options, label_column=column), finder.knows, False)
+        except HfVitError as error:
+            if expected(name):
+                raise
+            faults.append(error)
+            continue
+        named = sum(finder.knows(row.file) for row in table.rows)
+        labels = [_keys(row.labels) for row in table.rows]
+        is_class_list = len(set(map(frozenset, labels))) == len(labels) < len(examples) / 2
+        if not named or (is_class_list and not split_mentioned(name) and (has_classes or column)):
+            if expected(name) and not (has_classes or column) and table.label_column:
+                faults.append(_absent(file, [row.file for row in table.rows], len(table.rows)))
+        elif (
+            expected(name)
+            or split_mentioned(name)
+            or (
+                not column
+                and (
+                    not has_classes
+                    or (2 * named > len(examples) and classes.isdisjoint(set().union(*labels)))
+                )
             )
-        return found[0] if found else None
+        ):
+            tables[file] = table
+    if faults and not has_classes and not any(table.label_column for table in tables.values()):
+        raise faults[0]
+    return tables
 
 
-def _apply(tables: dict[File, Table], examples: list[Example], finder: Finder) -> list[Skipped]:
-    """Let the tables overrule the layout. Returns the rows whose files are absent."""
+def _absent(table: File, missing: list[str], rows: int) -> HfVitError:
+    return HfVitError(
+        f"{table.name} names {len(missing)} files, of {rows}, that were not found, "
+        f"such as {missing[0]!r}.\n{ACCEPTED_LAYOUTS}"
+    )
+
+
+def _apply(
+    tables: dict[File, Table],
+    examples: list[Example],
+    finder: Finder,
+    options: DataOptions,
+    named_splits: bool = True,
+) -> list[Skipped]:
+    """Let the tables overrule the layout. Returns the rows whose files are absent.
+
+    With `named_splits`, what `test.csv` lists is the test split.
+    """
+    if options.label_column and not any(table.label_column for table in tables.values()):
+        columns = ", ".join(column for table in tables.values() for column in table.columns)
+        raise HfVitError(f"--label-column: no table has {options.label_column!r}, only: {columns}")
     absent, labelled, covered = [], dict[int, Example](), set()
     for file, table in tables.items():
         matches = [(row, finder.find(row, file)) for row in table.rows]
         missing = [row.file for row, example in matches if example is None]
-        if 2 * len(missing) > len(matches) and table.has_labels:
-            raise HfVitError(
-                f"{file.name} names {len(missing)} files, of {len(matches)}, that were not found, "
-                f"such as {missing[0]!r}.\n{ACCEPTED_LAYOUTS}"
-            )
+        if 2 * len(missing) > len(matches) and table.label_column:
+            raise _absent(file, missing, len(matches))
         absent += [Skipped(name, f"is named in {file.name} but was not found") for name in missing]
-        own_split = split_mentioned(posixpath.basename(file.name)) if len(tables) > 1 else None
+        own_split = _split_of(file) if named_splits else None
         for row, example in matches:
             if example is None:
                 continue
             finder.used.add(id(example))
-            if table.has_labels:
+            # A folder called `val` is not undone by one `train_labels.csv` for everything.
+            by_name = own_split if example.split == "train" else None
+            example.split = row.split or by_name or example.split
+            if table.label_column:
                 covered.add(example.split)
                 if id(example) not in labelled:
                     example.labels, example.problem = row.labels, None
                     labelled[id(example)] = example
                 elif _keys(example.labels) != _keys(row.labels):
                     example.problem = "is listed twice with different labels (write several as a;b)"
-            example.split = row.split or own_split or example.split
             example.group = row.group or example.group
     classes = set().union(*(_keys(example.labels) for example in labelled.values()))
     for example in examples if labelled else ():
@@ -187,6 +177,13 @@ def _apply(tables: dict[File, Table], examples: list[Example], finder: Finder) -
         if id(example) not in labelled and (example.split in covered or foreign):
             example.labels, example.problem = None, "has no label in the table"
     return absent
+
+
+def _split_of(table: File) -> str | None:
+    """`train_test.csv` speaks of both, and so of neither."""
+    words = re.split(r"[\W_]+", posixpath.basename(table.name))
+    splits = set(map(split_mentioned, words)) - {None}
+    return splits.pop() if len(splits) == 1 else None
 
 
 def _keys(labels: tuple[str, ...] | None) -> set[str]:

@@ -14,8 +14,8 @@ ACCEPTED_LAYOUTS = (
 
 _SPLIT = re.compile(
     r"(?:(?:seg|images?|imgs?|data)[ _-])?"
-    r"(?:(?P<train>train(?:ing)?)|(?P<validation>val(?:id(?:ation|ate)?)?|dev)"
-    r"|(?P<test>test(?:ing)?|holdout))"
+    r"(?:(?P<train>train(?:ing)?)|(?P<validation>val(?:id(?:ation|ate)?)?|dev|eval)"
+    r"|(?P<test>test(?:ing)?|holdout|evaluation))"
     r"(?:[ _-]?(?:set|data|dataset|images?|imgs?|jpg|split|dir|\d+))?"
 )
 _NUMBERED = re.compile(r"([^\W\d_].*?)[ ._-]+\(?\d+\)?|([^\W\d_]\D*?)\d+")
@@ -66,9 +66,15 @@ def split_mentioned(name: str) -> str | None:
 
 def label_in_name(file_name: str) -> str | None:
     """`american_bulldog` from `american_bulldog_12.jpg`, and nothing from `IMG_001.jpg`."""
-    match = _NUMBERED.fullmatch(file_name.rpartition(".")[0] or file_name)
+    stem = re.sub(r"(?<=\d) ?(\(\d+\)|- Copy|copy)$", "", file_name.rpartition(".")[0] or file_name)
+    match = _NUMBERED.fullmatch(stem)
     label = match and (match[1] or match[2])
     return None if not label or _CAMERA.fullmatch(label.lower()) else label
+
+
+def without_numbers(label: str) -> str:
+    """`tumor` from `tumor_12`."""
+    return re.sub(r"([ ._-]+\d+)+$", "", label)
 
 
 def column_key(name: str) -> str:

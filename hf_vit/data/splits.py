@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 from hf_vit.data.examples import Example
 
@@ -29,10 +29,12 @@ def units(examples: Sequence[Example]) -> list[list[int]]:
     return list(members.values())
 
 
-def assign_folds(examples: Sequence[Example], folds: int, seed: int) -> list[int]:
-    """A fold for each example, with each class spread as evenly as its units allow.
+def _deal(
+    examples: Sequence[Example], folds: int, seed: int
+) -> Iterator[tuple[list[int], str, int]]:
+    """Each unit, its rarest class and its fold, with every class spread as evenly as can be.
 
-    A class with only one unit could never be both learnt and checked, so it is in no fold.
+    A class with only one unit could never be both learnt and checked, so that unit is left out.
     """
     shuffled = units(examples)
     random.Random(seed).shuffle(shuffled)
@@ -43,7 +45,7 @@ def assign_folds(examples: Sequence[Example], folds: int, seed: int) -> list[int
     units_of = Counter(label for labels in contents for label in labels)
     rarest = [min(labels, key=lambda name: (units_of[name], name)) for labels in contents]
     filled: dict[str, list[int]] = defaultdict(lambda: [0] * folds)
-    totals, assigned = [0] * folds, [ALWAYS_TRAIN] * len(examples)
+    totals = [0] * folds
     # Rare classes and large units are the hardest to place, so they go first.
     for n in sorted(range(len(shuffled)), key=lambda n: (units_of[rarest[n]], -len(shuffled[n]))):
         if units_of[rarest[n]] == 1:
@@ -52,11 +54,31 @@ def assign_folds(examples: Sequence[Example], folds: int, seed: int) -> list[int
         for label, count in contents[n].items():
             filled[label][fold] += count
         totals[fold] += len(shuffled[n])
-        for index in shuffled[n]:
+        yield shuffled[n], rarest[n], fold
+
+
+def assign_folds(examples: Sequence[Example], folds: int, seed: int) -> list[int]:
+    assigned = [ALWAYS_TRAIN] * len(examples)
+    for unit, _, fold in _deal(examples, folds, seed):
+        for index in unit:
             assigned[index] = fold
     return assigned
 
 
 def hold_out(examples: Sequence[Example], share: float, seed: int) -> list[bool]:
-    """Which examples form a held-out part of about this share."""
-    return [fold == 0 for fold in assign_folds(examples, max(2, round(1 / share)), seed)]
+    """Which examples form a held-out part of about this share of each class."""
+    dealt = list(_deal(examples, max(2, round(1 / share)), seed))
+    sizes: dict[str, Counter[int]] = defaultdict(Counter)
+    for unit, label, fold in dealt:
+        sizes[label][fold] += len(unit)
+
+    def first_fit(by_fold: Counter[int]) -> int:
+        """With few or uneven groups, a fold may be far from the share."""
+        wanted = share * by_fold.total()
+        return min(
+            (max(1.5, size / wanted, wanted / size), fold) for fold, size in by_fold.items()
+        )[1]
+
+    chosen = {label: first_fit(by_fold) for label, by_fold in sizes.items() if len(by_fold) > 1}
+    held = {index for unit, label, fold in dealt if chosen.get(label) == fold for index in unit}
+    return [index in held for index in range(len(examples))]

@@ -5,6 +5,7 @@ import io
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 from hf_vit.data import names
@@ -25,25 +26,34 @@ class Row(NamedTuple):
 
 class Table(NamedTuple):
     rows: list[Row]
-    has_labels: bool
+    label_column: str | None
+    columns: list[str]  # those that could be the label
 
 
-def read_table(file: File, options: DataOptions, is_image: Callable[[str], bool]) -> Table:
-    """`is_image` tells whether a cell names one of the images."""
+def read_table(
+    file: File, options: DataOptions, is_image: Callable[[str], bool], guess: bool
+) -> Table:
+    """
+    Args:
+        is_image: Tells whether a cell names one of the images.
+        guess: Take the one column that is left for the label, whatever it is called.
+    """
     columns = _columns(file, _cells(file), options, is_image)
-    image = _image_column(columns, options, is_image)
-    files = columns.pop(image)
-    group = group_column(list(columns), options.group)
-    split = names.find_column(list(columns), names.SPLIT_COLUMNS)
-    nothing = [""] * len(files)
-    groups = columns.pop(group) if group else nothing
+    files = columns.pop(_image_column(file.name, columns, options, is_image))
+    others = without_label(list(columns), options.label_column)
+    group = group_column(others, options.group)
+    split = names.find_column(others, names.SPLIT_COLUMNS)
+    groups = columns.pop(group) if group else [""] * len(files)
     splits = read_splits(columns.pop(split), file.name) if split else [None] * len(files)
-    labels = _labels(file.name, columns, options.label_column)
+    if len(set(columns.get("column 1", ""))) == len(files) > 2:
+        del columns["column 1"]  # the row numbers that pandas leaves behind
+    label, labels = _labels(file.name, columns, options.label_column, guess)
     rows = zip(files, labels or [None] * len(files), splits, groups, strict=True)
-    return Table(
-        [Row(name, label, side, unit or None) for name, label, side, unit in rows if name],
-        labels is not None,
-    )
+    return Table([Row(*row[:3], row[3] or None) for row in rows if row[0]], label, list(columns))
+
+
+def without_label(columns: list[str], label: str | None) -> list[str]:
+    return [each for each in columns if names.column_key(each) != names.column_key(label or "")]
 
 
 def group_column(columns: Sequence[str], chosen: str | None) -> str | None:
@@ -55,8 +65,11 @@ def group_column(columns: Sequence[str], chosen: str | None) -> str | None:
 def read_splits(cells: Sequence[str], where: str) -> list[str | None]:
     splits = {cell: names.split_named(cell) for cell in set(cells)}
     unknown = sorted(cell for cell, split in splits.items() if cell and not split)
-    if unknown and any(splits.values()):
-        raise HfVitError(f"{where}: the split {unknown[0]!r} is not train, validation or test.")
+    if unknown:
+        raise HfVitError(
+            f"{where}: the split {unknown[0]!r} is not train, validation or test. "
+            "Use those words, or rename the column."
+        )
     return [splits[cell] for cell in cells]
 
 
@@ -121,49 +134,58 @@ def _columns(
 
 
 def _image_column(
-    columns: dict[str, list[str]], options: DataOptions, is_image: Callable[[str], bool]
+    where: str, columns: dict[str, list[str]], options: DataOptions, is_image: Callable[[str], bool]
 ) -> str:
+    """Row numbers name images too, when the images are numbered."""
     if chosen := names.find_column(list(columns), [], options.image_column, "--image-column"):
         return chosen
-    usual = names.find_column(list(columns), names.FILE_COLUMNS)
-
-    def matches(name: str) -> tuple[bool, int]:
-        found = sum(map(is_image, set(columns[name][:500])))
-        return name == usual and found > 0, found
-
-    best = max(columns, key=matches)
-    return best if matches(best)[1] else usual or best
+    found = {name: sum(map(is_image, set(cells[:500]))) for name, cells in columns.items()}
+    if not any(found.values()):
+        return names.find_column(list(columns), names.FILE_COLUMNS) or next(iter(columns))
+    fitting = [name for name in columns if found[name] >= 0.8 * max(found.values())]
+    for prefers in (
+        lambda name: not columns[name][0].isdigit(),
+        lambda name: name != "column 1",
+        lambda name: not names.label_columns([name], None),
+    ):
+        fitting = list(filter(prefers, fitting)) or fitting
+    numbers = [name for name in fitting if columns[name][0].isdigit()]
+    if len({tuple(columns[name]) for name in numbers}) > 1:
+        raise HfVitError(
+            f"{where}: the image could be in {', '.join(numbers)}. Choose with --image-column."
+        )
+    return max(fitting, key=found.__getitem__)
 
 
 def _labels(
-    where: str, columns: dict[str, list[str]], chosen: str | None
-) -> list[tuple[str, ...] | None] | None:
-    # A nameless column of row numbers is what pandas leaves behind.
-    columns = {
-        name: cells
-        for name, cells in columns.items()
-        if not (name == "column 1" and len(set(cells)) == len(cells))
-    }
+    where: str, columns: dict[str, list[str]], chosen: str | None, guess: bool
+) -> tuple[str | None, list[tuple[str, ...] | None] | None]:
+    if chosen and len(without_label(list(columns), chosen)) == len(columns):
+        return None, None  # as in Kaggle's test.csv
     candidates = names.label_columns(list(columns), chosen)
-    if not candidates and len(columns) > 1:
-        flags = {"0": False, "1": True, "0.0": False, "1.0": True, "false": False, "true": True}
-        if all(cell.lower() in flags or not cell for cells in columns.values() for cell in cells):
-            return [
-                tuple(
-                    name for name, cell in zip(columns, row, strict=True) if flags.get(cell.lower())
-                )
-                for row in zip(*columns.values(), strict=True)
-            ]
-    candidates = candidates or list(columns)
+    flags = {
+        "0": False,
+        "1": True,
+        "0.0": False,
+        "1.0": True,
+        "false": False,
+        "true": True,
+        "": False,
+    }
+    is_flags = all(cell.lower() in flags for cells in columns.values() for cell in cells)
+    if not candidates and len(columns) > 1 and is_flags:
+        return ", ".join(columns), [
+            tuple(compress(columns, (flags[cell.lower()] for cell in row))) if any(row) else None
+            for row in zip(*columns.values(), strict=True)
+        ]
+    candidates = candidates or (list(columns) if guess else [])
     if len(candidates) > 1:
-        raise AmbiguousLabels(
+        raise HfVitError(
             f"{where}: the label could be in {', '.join(candidates)}. Choose with --label-column."
         )
-    return read_labels(columns[candidates[0]], candidates[0]) if candidates else None
-
-
-class AmbiguousLabels(HfVitError):
-    """No one column stands out as the label."""
+    if not candidates:
+        return None, None
+    return candidates[0], read_labels(columns[candidates[0]], candidates[0])
 
 
 def read_labels(cells: Sequence[str], column: str) -> list[tuple[str, ...] | None]:
@@ -185,7 +207,7 @@ def read_labels(cells: Sequence[str], column: str) -> list[tuple[str, ...] | Non
 
     read = {value: parts(value) for value in values}
     empty = () if any(len(labels) > 1 for labels in read.values()) else None
-    return [read.get(cell, empty) for cell in cells]
+    return [read.get(cell) if cell else empty for cell in cells]
 
 
 def _parts_labels(values: set[str], separator: str, plural: bool) -> bool:
@@ -196,4 +218,6 @@ def _parts_labels(values: set[str], separator: str, plural: bool) -> bool:
         return False
     vocabulary = {part for pieces in split for part in pieces}
     alone = len(parts & values) / len(parts)
-    return alone == 1 or (plural and (alone > 0.5 or len(vocabulary) < len(values)))
+    # Tags combine freely, in any number. `ace of clubs` and its kin always have three words.
+    combine = len(vocabulary) < len(values) and (alone > 0 or len(set(map(len, split))) > 2)
+    return alone == 1 or (plural and (alone > 0.5 or combine))

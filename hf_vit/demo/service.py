@@ -1,16 +1,16 @@
 """What the app can do, apart from how it looks. The page and the API both call this."""
 
 import io
-import os
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from gradio.utils import get_upload_folder
 from PIL import Image
 
-from hf_vit.data.files import File, Skipped, images_in
+from hf_vit.data.files import File, Skipped
 from hf_vit.errors import HfVitError
 from hf_vit.inference.batch import COLUMNS, Predictions, decide
 from hf_vit.inference.classifier import Classifier
@@ -34,6 +34,9 @@ def upload(path: str | None) -> File:
     """Under its own name alone, so that no message shows a path on the server."""
     if not path:
         raise HfVitError(NO_IMAGE)
+    # Gradio checks only the paths that a request itself marks as files.
+    if not Path(path).resolve().is_relative_to(Path(get_upload_folder()).resolve()):
+        raise HfVitError("Upload the image itself.")
     return File(Path(path).name, path)
 
 
@@ -76,20 +79,12 @@ class Service:
         return rows
 
     def batch(self, paths: list[str] | None, model: str | None, watch: Watch) -> BatchResult:
-        classifier, files, skipped = self[model], list[File](), []
-        for path in map(Path, paths or ()):
-            shown = f"{path.parent}{os.sep}"
-            try:
-                files += [
-                    each._replace(name=each.name.removeprefix(shown)) for each in images_in(path)
-                ]
-            except HfVitError as error:
-                reason = str(error).replace(shown, "").removeprefix(path.name).lstrip(": ")
-                skipped.append(Skipped(path.name, reason))
-        if not (files or skipped) or len(files) > MAX_BATCH_IMAGES:
+        classifier, uploads = self[model], [Path(upload(path).path) for path in paths or ()]
+        job = Predictions(classifier, uploads, lambda path: path.name)
+        if not uploads or len(job.files) > MAX_BATCH_IMAGES:
             raise HfVitError(f"Add from 1 to {MAX_BATCH_IMAGES:,} images, as files or in a zip.")
-        job, rows, gallery = Predictions(classifier, files), [], list[tuple[Image.Image, str]]()
-        for file, probabilities in watch(job.answers(), total=len(files)):
+        rows, gallery = [], list[tuple[Image.Image, str]]()
+        for file, probabilities in watch(job.answers(), total=len(job.files)):
             label, confidence = decide(classifier, probabilities)
             rows.append((file.name, label, confidence))
             if len(gallery) < GALLERY_IMAGES:
@@ -98,7 +93,7 @@ class Service:
                 gallery.append((picture, f"{label} {confidence:.0%}"))
         table = io.StringIO()
         job.write(table, COLUMNS, rows)
-        return BatchResult(table.getvalue(), gallery, len(rows), skipped + job.skipped)
+        return BatchResult(table.getvalue(), gallery, len(rows), job.skipped)
 
     def tiles(self, image: File, model: str | None, side: float | None, watch: Watch) -> TileMap:
         return classify_tiles(self[model], image, int(side) if side else None, MAX_TILES, watch)

@@ -5,7 +5,7 @@ import os
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -24,6 +24,17 @@ Table = tuple[Sequence[str], Iterable[Sequence[Any]]]
 
 COLUMNS = ("file", "label", "confidence")
 _FORMULA = re.compile(r"(?![+-]?\d+(\.\d+)?$)\s*[=+\-@]|[\t\r]")
+
+
+class _Id(str):
+    """Must reach Kaggle unchanged. Random ids can start with a dash, and can run nothing."""
+
+
+def _as_text(cell: object) -> object:
+    """What a spreadsheet would run as a formula gets the apostrophe that marks text."""
+    if isinstance(cell, _Id) and re.fullmatch(r"[\w-]+", cell):
+        return cell
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
 
 def decide(classifier: Classifier, probabilities: np.ndarray) -> tuple[str, float]:
@@ -61,18 +72,21 @@ def _stem(file: File) -> str:
 
 
 class Predictions:
-    def __init__(self, classifier: Classifier, inputs: Iterable[Path | File]) -> None:
-        self.classifier = classifier
-        self.files = [
-            file
-            for each in inputs
-            for file in ([each] if isinstance(each, File) else images_in(each))
-        ]
-        self.skipped: list[Skipped] = []
+    def __init__(
+        self, classifier: Classifier, inputs: Iterable[Path], show: Callable[[Path], str] = str
+    ) -> None:
+        """`show` gives the name that an input has in the results."""
+        self.classifier, self.files, self.skipped = classifier, list[File](), list[Skipped]()
+        for path in inputs:
+            files, faults = images_in(path, show(path))
+            self.files += files
+            for fault in faults:
+                self._skip(UnreadableImage(*fault))
+        self._found = len(self.files) + len(self.skipped)
 
     @property
     def answered(self) -> int:
-        return len(self.files) - len(self.skipped)
+        return self._found - len(self.skipped)
 
     def _skip(self, error: UnreadableImage) -> None:
         self.skipped.append(Skipped(error.name, error.reason))
@@ -93,13 +107,14 @@ class Predictions:
     def kaggle(self, label: str) -> Table:
         """Ids are file names without the extension, in the order of their numbers."""
         index = self.classifier.label_id(label)
-        [(commonest, count)] = Counter(map(_stem, self.files)).most_common(1)
-        if count > 1:
-            raise HfVitError(
-                f"{count} images have the id {commonest!r}. Name only the test images."
-            )
+        for commonest, count in Counter(map(_stem, self.files)).most_common(1):
+            if count > 1:
+                raise HfVitError(
+                    f"{count} images have the id {commonest!r}. Name only the test images."
+                )
         self.files.sort(key=lambda file: re.sub(r"\d+", lambda n: n[0].zfill(20), _stem(file)))
-        return ("id", "label"), ((_stem(file), str(row[index])) for file, row in self.answers())
+        rows = ((_Id(_stem(file)), float(str(row[index]))) for file, row in self.answers())
+        return ("id", "label"), rows
 
     def _pictures(self, folder: Path, prefix: str, overwrite: bool) -> list[Path]:
         """A PNG's name for each file, numbered where two would be the same."""
@@ -162,8 +177,7 @@ class Predictions:
 
     @staticmethod
     def write(stream: IO[str], columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-        """What a spreadsheet would run as a formula gets the apostrophe that marks text."""
         writer = csv.writer(stream, lineterminator="\n")
         writer.writerow(columns)
         for row in rows:
-            writer.writerow(f"'{c}" if isinstance(c, str) and _FORMULA.match(c) else c for c in row)
+            writer.writerow(map(_as_text, row))

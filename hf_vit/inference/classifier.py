@@ -17,7 +17,7 @@ from hf_vit.errors import HfVitError
 from hf_vit.inference import attention, evidence
 from hf_vit.inference.cascade import load_cascade
 from hf_vit.inference.explanation import Explanation
-from hf_vit.inference.runtime import Runtime, pixel_batches
+from hf_vit.inference.runtime import Runtime, pixel_batches, within_memory
 from hf_vit.weights.load import Loaded, load_model
 
 METHODS = ("evidence", "rollout", "attention")
@@ -103,9 +103,10 @@ class Classifier:
     def logits(self, pixels: Tensor) -> Tensor:
         """For a uint8 batch from `preprocessing.fit`, on the model's device."""
         with torch.inference_mode(), self.runtime.autocast():
-            if self._cascade:
-                return self._cascade(pixels)
-            return self._forward(self.preprocessing.normalize(pixels)).logits
+            return within_memory(self._cascade or self._plain_logits, pixels)
+
+    def _plain_logits(self, pixels: Tensor) -> Tensor:
+        return self._forward(self.preprocessing.normalize(pixels)).logits
 
     def activate(self, logits: Tensor) -> np.ndarray:
         logits = logits.detach().float()

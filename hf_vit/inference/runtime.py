@@ -1,6 +1,6 @@
 """Running a model on images: the device, the precision and the batches."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -26,6 +26,11 @@ def choose_device(name: str | torch.device | None = None) -> torch.device:
         raise HfVitError(f"Unknown device {name!r}. Use cpu, cuda, cuda:1 or mps.") from None
     if device.type not in ("cpu", "meta", found and found.type):
         raise HfVitError(f"There is no {device.type} device here. Use --device cpu.")
+    if (
+        device.type not in ("cpu", "meta")
+        and (device.index or 0) >= torch.accelerator.device_count()
+    ):
+        raise HfVitError(f"There is no {device} here. Use --device {device.type}.")
     return device
 
 
@@ -68,6 +73,16 @@ class Runtime(NamedTuple):
         height, width = preprocessing.size
         at_224 = 128 if self.device.type == "cuda" else 32
         return max(1, min(4 * at_224, at_224 * 224**2 // (height * width)))
+
+
+def within_memory(run: Callable[[Tensor], Tensor], pixels: Tensor) -> Tensor:
+    """`run(pixels)`, in halves for as long as the GPU has too little memory for it."""
+    try:
+        return run(pixels)
+    except torch.OutOfMemoryError:
+        if len(pixels) == 1:
+            raise
+    return torch.cat([within_memory(run, half) for half in pixels.chunk(2)])
 
 
 class Batch(NamedTuple):

@@ -28,9 +28,9 @@ from hf_vit.optimize.calibration import calibrate
 from hf_vit.optimize.forms import Trials, sizes, timed
 from hf_vit.optimize.search import Judge, plans
 from hf_vit.reports.metrics import wilson_interval
-from hf_vit.reports.scoring import TRAINED_FILE, match_classes, truth_table
+from hf_vit.reports.scoring import TRAINED_FILE, match_classes, trained_digests, truth_table
 from hf_vit.weights.load import load_model
-from hf_vit.weights.save import run_folder, staged, write_model
+from hf_vit.weights.save import copy_model, run_folder, staged
 
 MOST_IMAGES, FEWEST_IMAGES, CALIBRATION_IMAGES = 1200, 6, 32
 
@@ -45,6 +45,12 @@ def _choose_images(
         images = [each for each in images if all(label in ids for label in each.labels or ())]
     else:  # A lone folder's name is no label.
         images += [example for example in catalog.unlabelled if example.split != "test"]
+    trained = classifier.folder and trained_digests(run_folder(classifier.folder), classifier.model)
+    fresh = [example for example in images if example.digest not in (trained or ())]
+    if 2 * len(fresh) >= min(len(images), MOST_IMAGES):
+        images = fresh
+    else:
+        say("The model was trained on these images, so new ones may lose more.")
     together = units(images)
     if len(together) < FEWEST_IMAGES:
         raise HfVitError(
@@ -129,7 +135,7 @@ def optimize(
         ],
     }
     with staged(out) as folder:
-        write_model(loaded, folder)
+        copy_model(loaded, folder)
         uses_int8 = any(stage.form.int8 for stage in plan.stages)
         save_plan(folder, original, plan.stages, codings if uses_int8 else {}, facts)
     _carry_over_trained(loaded.folder, out)

@@ -83,7 +83,7 @@ def score_examples(
     classifier: Classifier, examples: list[Example], evaluated_on: str, trained: set[bytes]
 ) -> Scored:
     """Leaves out what the model was trained on, and classes that it does not have."""
-    if not classifier.multi_label and any(len(each.labels or ()) > 1 for each in examples):
+    if not classifier.multi_label and any(len(each.labels or ()) != 1 for each in examples):
         raise HfVitError("The data has several labels an image, but the model gives only one.")
     ids = match_classes(classes_of(examples), classifier)
     fresh = [example for example in examples if example.digest not in trained]

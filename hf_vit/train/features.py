@@ -12,7 +12,7 @@ from hf_vit.console import progress
 from hf_vit.data.examples import Example
 from hf_vit.data.parallel import batched
 from hf_vit.errors import HfVitError
-from hf_vit.inference.runtime import pixel_batches
+from hf_vit.inference.runtime import pixel_batches, within_memory
 from hf_vit.train.job import Job
 from hf_vit.weights.load import Loaded
 
@@ -52,7 +52,9 @@ def extract_features(
             for place in range(processes.process_index, len(turn), world):
                 pixels = preprocessing.normalize(runtime.send(next(batches).whole()))
                 with torch.inference_mode(), runtime.autocast():
-                    pooled = encoder(pixels, pooled_only=True).pooler_output
+                    pooled = within_memory(
+                        lambda x: encoder(x, pooled_only=True).pooler_output, pixels
+                    )
                 parts.append((place, pooled.half().cpu().numpy()))
                 bar.update(min(len(pixels) * world, bar.total - bar.n))
             block = np.concatenate([rows for _, rows in sorted(gather_object(parts))])

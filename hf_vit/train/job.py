@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,6 +14,7 @@ from accelerate import PartialState
 from accelerate.utils import broadcast_object_list
 
 from hf_vit.data.examples import Example
+from hf_vit.data.parallel import core_count
 from hf_vit.errors import HfVitError
 from hf_vit.inference.runtime import Runtime, choose_device
 from hf_vit.train.options import Options
@@ -26,7 +29,10 @@ def join_processes(options: Options) -> tuple[PartialState, Runtime]:
     device = choose_device("cpu" if options.trainer.get("use_cpu") else options.device)
     if device.index is not None:
         raise HfVitError("For training, use --device cuda and choose with CUDA_VISIBLE_DEVICES.")
-    processes = PartialState(cpu=device.type == "cpu")
+    # The other processes wait while the first fits a head, which can outlast NCCL's ten minutes.
+    processes = PartialState(cpu=device.type == "cpu", timeout=timedelta(hours=6))
+    if "ACCELERATE_MIXED_PRECISION" in os.environ and os.environ.get("OMP_NUM_THREADS") == "1":
+        torch.set_num_threads(core_count())  # The launcher leaves each process a single thread.
     launched = {"bf16": "bfloat16", "fp16": "float16"}
     asked = [name for flag, name in launched.items() if options.trainer.get(flag)]
     if not asked and options.trainer.get("bf16") is False:

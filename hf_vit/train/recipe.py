@@ -133,6 +133,22 @@ def _checked(name: str, value: Any, hint: Any) -> Any:
     raise HfVitError(f"{name} cannot be {value!r}. {complaints[0]}.")
 
 
+def _check_trainer(settings: dict[str, Any]) -> None:
+    """What the Trainer would trip over only after the pass over the images."""
+    for name, value in settings.items():
+        if (
+            name.endswith(("batch_size", "accumulation_steps", "train_epochs"))
+            and not (value or 0) > 0
+        ):
+            raise HfVitError(f"{name} must be above 0.")
+    if wanted := settings.get("report_to"):
+        from transformers.integrations import get_available_reporting_integrations
+
+        wanted = {wanted} if isinstance(wanted, str) else set(wanted)
+        if missing := wanted - {"none", "all", *get_available_reporting_integrations()}:
+            raise HfVitError(f"report_to: {min(missing)} is not installed. Install it with pip.")
+
+
 def resolve(
     recipe: str | os.PathLike | None, flags: Mapping[str, Any], architecture: str | None = None
 ) -> Options:
@@ -172,6 +188,7 @@ def resolve(
                 f" Did you mean {n}?" for n in difflib.get_close_matches(name, known, 1)
             )
             raise HfVitError(f"Unknown option {name}.{guess or ' See `hf-vit train --help`.'}")
+    _check_trainer(trainer)
     if scratch and effort != "full":
         raise HfVitError(f"--effort {effort} needs pretrained weights. Use --effort full.")
     return Options(**own, trainer=trainer, config=config, chosen=frozenset(chosen))

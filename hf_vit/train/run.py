@@ -62,9 +62,11 @@ def finetune(
     out = default_out(data) if out is None else Path(out).expanduser()
     options = resolve(recipe, settings)
     check_output(out, overwrite)
-    destination = Destination(push, None, public, overwrite) if push else None
+    destination = Destination(push, public=public) if push else None
     if destination:
-        destination.check()
+        # `overwrite` reaches the Hub only for the very model that it replaces here.
+        earlier = out / "model.safetensors"
+        destination.overwrite = bool(destination.check(earlier if earlier.exists() else None))
     with quiet_libraries():
         options, start = _starting_point(recipe, settings, options)
         processes, runtime = join_processes(options)

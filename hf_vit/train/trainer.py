@@ -11,6 +11,7 @@ from typing import Any
 import datasets
 import numpy as np
 import torch
+from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
@@ -82,9 +83,12 @@ def training_arguments(job: Job, folder: str, images: int, **settings: Any) -> T
         "label_names": ["row"],
     }
     try:
-        return TrainingArguments(str(job.work / folder), **defaults | settings | fixed)
+        arguments = TrainingArguments(str(job.work / folder), **defaults | settings | fixed)
     except ValueError as error:
         raise HfVitError(f"The Trainer refuses these options: {error}") from None
+    # Left alone with several GPUs, the Trainer would use DataParallel, and without mixed precision.
+    arguments._n_gpu = min(1, arguments.n_gpu)
+    return arguments
 
 
 class Watch(TrainerCallback):
@@ -195,7 +199,13 @@ class ImageTrainer(Trainer):
         keep, self.args.save_total_limit = self.args.save_total_limit, None
         folder = Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")
         if not (folder / COMPLETE).exists():
-            super()._save_checkpoint(model, trial)
+            try:
+                super()._save_checkpoint(model, trial)
+            except (OSError, RuntimeError, SafetensorError) as error:
+                raise HfVitError(
+                    f"{folder} could not be written ({error}).\n"
+                    "If the disk is full, make room and run the same command to resume."
+                ) from None
         self.args.save_total_limit = keep
         self.accelerator.wait_for_everyone()
         if not self.args.should_save:

@@ -6,11 +6,13 @@ Only JSON and safetensors are read: no code that comes with a checkpoint runs, a
 import hashlib
 import json
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
 from huggingface_hub import metadata_load, snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, StrictDataclassError
 from huggingface_hub.utils import httpx, tqdm
@@ -101,7 +103,9 @@ def load_model(name: str | os.PathLike) -> Loaded:
     except (ValueError, TypeError, SafetensorError, StrictDataclassError) as error:
         raise HfVitError(f"{name}: {' '.join(str(error).split())}") from None
     readme = folder / "README.md"
-    card = (metadata_load(readme) if readme.exists() else None) or {}
+    card: dict[str, Any] = {}
+    with suppress(OSError, ValueError, yaml.YAMLError):  # A card only gives credit.
+        card = metadata_load(readme) or {}
     base = card.get("base_model") if Path(name).expanduser().is_dir() else str(name)
     loaded.base_model, loaded.license = base if is_hub_id(base) else None, card.get("license")
     return loaded

@@ -20,7 +20,7 @@ from hf_vit.console import say
 from hf_vit.errors import HfVitError
 from hf_vit.weights.card import MODEL_PLACEHOLDER
 from hf_vit.weights.load import NETWORK_ERRORS, OPTIMIZED_FILES, load_model
-from hf_vit.weights.save import METRICS_FILE, MODEL_FILES, write_model
+from hf_vit.weights.save import MODEL_FILES, copy_model
 from hf_vit.weights.space import space_files
 
 T = TypeVar("T")
@@ -94,7 +94,8 @@ class Destination:
             is_ours = weights and _same(files.get(weights.name), weights)
             if files.keys() - STARTER_FILES and not (self.overwrite or is_ours):
                 raise HfVitError(
-                    f"{name} already holds another {kind}. Add --overwrite to replace it."
+                    f"{name} already holds another {kind}. To replace it, use "
+                    "`hf-vit push` with --overwrite."
                 )
             existing[kind] = info
         return existing
@@ -110,8 +111,8 @@ class Destination:
         with tempfile.TemporaryDirectory() as temporary:
             # Written anew, so nothing else that lies in the user's folder can leave with it.
             folder = Path(temporary)
-            write_model(loaded, folder)
-            for name in ("README.md", METRICS_FILE, *OPTIMIZED_FILES) if loaded.is_ours else ():
+            copy_model(loaded, folder)
+            for name in OPTIMIZED_FILES:
                 if loaded.folder and (loaded.folder / name).exists():
                     shutil.copyfile(loaded.folder / name, folder / name)
             try:
@@ -131,7 +132,7 @@ class Destination:
                 raise HfVitError(
                     f"{error}\nThe model is up. For the Space: {self._command(model)}"
                 ) from None
-            if not self.public:
+            if existing["model"].private if "model" in existing else not self.public:
                 say(
                     f"{self.repo} is private, so the Space needs a secret called HF_TOKEN, with a "
                     f"token that may read it. Add it at {links['space']}/settings"

@@ -81,6 +81,14 @@ def describe_model(loaded: Loaded, folder: Path, metrics: dict[str, Any] | None)
         write_json(folder / METRICS_FILE, metrics)
 
 
+def copy_model(loaded: Loaded, folder: Path) -> None:
+    """`write_model` for unchanged weights, whose card and metrics still hold."""
+    write_model(loaded, folder)
+    for name in ("README.md", METRICS_FILE):
+        if loaded.is_ours and loaded.folder and (loaded.folder / name).exists():
+            shutil.copyfile(loaded.folder / name, folder / name)
+
+
 def save_model(loaded: Loaded, out: Path) -> None:
     with staged(out) as folder:
         write_model(loaded, folder)
@@ -89,4 +97,5 @@ def save_model(loaded: Loaded, out: Path) -> None:
 def convert(model: str | os.PathLike, out: str | os.PathLike, overwrite: bool = False) -> None:
     """Save any supported checkpoint in our format."""
     check_output(Path(out), overwrite)
-    save_model(load_model(model), Path(out))
+    with staged(Path(out)) as folder:
+        copy_model(load_model(model), folder)

@@ -99,6 +99,6 @@ def test_merging_identical_patches_changes_nothing():
     encoder = tiny_model("vit", num_hidden_layers=4, pooling="class+mean").encoder
     encoder.pos_embed.zero_()
     x = torch.randn(2, 3, 2, 1).repeat_interleave(32, 2).repeat_interleave(64, 3)
-    merged, whole = encoder(x, merge=Merging(0.3, 4)), encoder(x)
+    merged, whole = encoder(x, merge=Merging(0.3, encoder.blocks)), encoder(x)
     assert (merged.last_hidden_state.shape[1], whole.last_hidden_state.shape[1]) == (24, 65)
     torch.testing.assert_close(merged.pooler_output, whole.pooler_output, atol=1e-4, rtol=1e-4)

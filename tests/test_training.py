@@ -18,6 +18,7 @@ from hf_vit.train import features
 from hf_vit.train.head import Problem, Targets, calibrate
 from hf_vit.train.recipe import resolve
 from hf_vit.weights.load import load_model
+from hf_vit.weights.save import save_model
 
 QUICK = {"effort": "full", "epochs": 2, "batch_size": 8, "lr": 1e-3, "dtype": "float32"}
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -338,6 +339,9 @@ def test_flips_and_turns(flips, views):
 
 def test_distillation_brings_a_linformer_closer_to_its_vit(cli, tiny, colours, tmp_path):
     teacher = load_model(tiny["vit"])
+    for block in teacher.encoder.blocks:
+        block.attn.qkv.weight.data *= 10  # Even attention would lose nothing to pooling.
+    save_model(teacher, tmp_path / "vit")
     pixels = torch.stack([teacher.preprocessing.load(file) for file in colours.glob("test/*/*")])
     pixels, distances = teacher.preprocessing.normalize(pixels), []
     wanted = teacher.encoder(pixels).last_hidden_state
@@ -354,7 +358,7 @@ def test_distillation_brings_a_linformer_closer_to_its_vit(cli, tiny, colours, t
             "--out",
             tmp_path / str(steps),
         ]
-        assert cli("convert", tiny["vit"], *command).status == 0
+        assert cli("convert", tmp_path / "vit", *command).status == 0
         student = load_model(tmp_path / str(steps))
         distances.append((student.encoder(pixels).last_hidden_state - wanted).norm())
     assert student.model.config.k == 2 and distances[1] < 0.95 * distances[0]

@@ -136,7 +136,7 @@ def _check(example: Example) -> int | None:
         example.problem = error.reason
         return None
     with example.source.stream() as stream:
-        example.digest = hashlib.file_digest(stream, "sha256").digest()[:16]  # type: ignore[arg-type]
+        example.digest = hashlib.file_digest(stream, "sha256").digest()[:16]  # type: ignore[call-overload]
     return depth if example.split != "test" else None
 
 

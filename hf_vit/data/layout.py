@@ -46,7 +46,7 @@ def read_layout(examples: list[Example]) -> None:
 
 
 def _children(entries: list[Entry]) -> tuple[list[Entry], dict[str, list[Entry]]]:
-    loose, folders = [], defaultdict(list)
+    loose, folders = list[Entry](), defaultdict(list)
     for example, parts in entries:
         if len(parts) == 1:
             loose.append((example, parts))

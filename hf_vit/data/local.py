@@ -15,6 +15,8 @@ from hf_vit.data.tables import Table, read_table
 from hf_vit.errors import HfVitError
 
 TABLE_EXTENSIONS = (".csv", ".tsv")
+OTHER_FILES = dict.fromkeys(TABLE_EXTENSIONS, "is not a label table for these images")
+OTHER_FILES[".zip"] = "is a zip that was left shut"
 _LABEL_TABLE = re.compile(r"label|metadata|annotation|ground.?truth|_classes")
 
 
@@ -35,7 +37,7 @@ def read_local(path: Path, options: DataOptions) -> tuple[list[Example], list[Sk
     skipped = listing.skipped + _apply(tables, examples, finder, options)
     for file in listing.others:
         if file not in tables:
-            reason = "is a zip that was left shut" if is_zip(file.name) else "is not an image"
+            reason = OTHER_FILES.get(os.path.splitext(file.name)[1].lower(), "is not an image")
             skipped.append(Skipped(file.name, reason))
     return examples, skipped
 
@@ -82,48 +84,53 @@ def _tables_within(
         if (name := posixpath.basename(file.name).lower()).endswith(TABLE_EXTENSIONS)
         and "submission" not in name
     ]
-
-    def expected(name: str) -> bool:
-        return bool(_LABEL_TABLE.search(name) or split_named(name[:-4]))
-
     # The training table goes first, and settles the label's column for the others.
     files.sort(
-        key=lambda each: (not expected(each[1]), split_mentioned(each[1]) not in ("train", None))
+        key=lambda each: (
+            not _is_expected(each[1]),
+            split_mentioned(each[1]) not in ("train", None),
+        )
     )
     faults = []
     for file, name in files:
         column = next(filter(None, (table.label_column for table in tables.values())), None)
-        guess = not column and (not has_classes or "label" in name)
+        guess = not column and (
+            not has_classes or "label" in name or split_named(name[:-4]) == "train"
+        )
         try:
             table = read_table(file, options, finder.knows, guess)
             if column in table.columns:
                 table = read_table(file, replace(options, label_column=column), finder.knows, False)
         except HfVitError as error:
-            if expected(name):
+            if _is_expected(name):
                 raise
             faults.append(error)
             continue
-        named = sum(finder.knows(row.file) for row in table.rows)
-        labels = [_keys(row.labels) for row in table.rows]
-        is_class_list = len(set(map(frozenset, labels))) == len(labels) < len(examples) / 2
-        if not named or (is_class_list and not split_mentioned(name) and (has_classes or column)):
-            if expected(name) and not (has_classes or column) and table.label_column:
-                faults.append(_absent(file, [row.file for row in table.rows], len(table.rows)))
-        elif (
-            expected(name)
-            or split_mentioned(name)
-            or (
-                not column
-                and (
-                    not has_classes
-                    or (2 * named > len(examples) and classes.isdisjoint(set().union(*labels)))
-                )
-            )
-        ):
+        if _belongs(table, name, finder, classes if has_classes else set(), bool(column)):
             tables[file] = table
+        elif _is_expected(name) and table.label_column:
+            faults.append(_absent(file, [row.file for row in table.rows], len(table.rows)))
     if faults and not has_classes and not any(table.label_column for table in tables.values()):
         raise faults[0]
     return tables
+
+
+def _is_expected(name: str) -> bool:
+    return bool(_LABEL_TABLE.search(name) or split_named(name[:-4]))
+
+
+def _belongs(table: Table, name: str, finder: Finder, classes: set[str], has_other: bool) -> bool:
+    """`classes` are those of the layout, and `has_other` says that another table has labels."""
+    named = sum(finder.knows(row.file) for row in table.rows)
+    if not named or split_mentioned(name):
+        return named > 0
+    labels, is_most = [_keys(row.labels) for row in table.rows], 2 * named >= len(finder.examples)
+    if len(set(map(frozenset, labels))) == len(labels) and not is_most and (classes or has_other):
+        return False  # a list of the classes, whose ids happen to be the names of images
+    if _is_expected(name):
+        return True
+    # Any other, such as saved predictions, counts only where the folders are mere shelves.
+    return not has_other and (not classes or (is_most and classes.isdisjoint(set().union(*labels))))
 
 
 def _absent(table: File, missing: list[str], rows: int) -> HfVitError:

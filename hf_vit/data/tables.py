@@ -146,6 +146,7 @@ def _image_column(
     for prefers in (
         lambda name: not columns[name][0].isdigit(),
         lambda name: name != "column 1",
+        lambda name: re.search("id$|im(g|age)|photo|pic|file|path", name.lower()) is not None,
         lambda name: not names.label_columns([name], None),
     ):
         fitting = list(filter(prefers, fitting)) or fitting

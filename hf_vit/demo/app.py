@@ -19,7 +19,7 @@ CACHE_SWEEP, CACHE_AGE = 600, 3600  # seconds
 
 
 def _image(payload: dict[str, Any] | None) -> File:
-    return upload(payload and payload.get("path"))
+    return upload((payload or {}).get("path"))
 
 
 class Page:

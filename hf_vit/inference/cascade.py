@@ -69,7 +69,7 @@ class Cascade:
         if pixels.shape[-2:] != form.size:
             pixels = pixels if pixels.is_cpu else pixels.float()
             pixels = F.interpolate(pixels, form.size, mode="bicubic", antialias=True)
-        merge = Merging(form.merging, len(encoder.blocks)) if form.merging else None
+        merge = Merging(form.merging, encoder.blocks) if form.merging else None
         return encoder(
             self.preprocessing.normalize(pixels), pooled_only=True, merge=merge
         ).pooler_output

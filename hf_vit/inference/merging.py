@@ -1,10 +1,13 @@
 """Token merging (after Bolya et al., arXiv 2210.09461): similar patches travel on as one token."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from hf_vit.models.layers import Block
 
 
 @dataclass
@@ -12,7 +15,7 @@ class Merging:
     """Removes `share` of the tokens before four of the blocks. The first blocks need them all."""
 
     share: float
-    depth: int
+    blocks: Sequence[Block]
 
     def __call__(
         self, index: int, tokens: Tensor, sizes: Tensor | None
@@ -21,10 +24,10 @@ class Merging:
         batch, count = tokens.shape[:2]
         # Even places may merge into odd ones. The class token, in place 0, never does.
         leaving = min(int(self.share * count), (count - 1) // 2)
-        if not leaving or index not in {self.depth * n // 12 for n in (3, 5, 7, 9)} - {0}:
+        if not leaving or index not in {len(self.blocks) * n // 12 for n in (3, 5, 7, 9)} - {0}:
             return tokens, sizes
         sizes = tokens.new_ones(batch, count, 1, dtype=torch.float32) if sizes is None else sizes
-        directions = F.normalize(tokens - tokens.mean(1, keepdim=True), dim=-1)
+        directions = F.normalize(self.blocks[index].norm1(tokens), dim=-1)
         likeness, partner = (directions[:, 2::2] @ directions[:, 1::2].mT).float().max(-1)
         chosen = likeness.topk(leaving).indices
         home = torch.arange(count, device=tokens.device).repeat(batch, 1)

@@ -14,7 +14,7 @@ from hf_vit.inference.classifier import Classifier
 from hf_vit.optimize.search import Judge, Trial
 
 SCALES = (6 / 7, 5 / 7, 4 / 7, 1 / 2, 3 / 7, 3 / 8, 5 / 16)
-MERGINGS = (0.3, 0.4, 0.5)
+MERGINGS = (0.2, 0.3, 0.4)
 RIDGES = (1e-4, 1e-3, 1e-2, 1e-1, 1, 1e3)
 # Below this share of the original's accuracy, still cheaper forms are not worth trying.
 HOPELESS = 0.8

@@ -46,9 +46,16 @@ class Judge:
         return self.right(self.original) - self.right(logits)
 
     def risks(self, logits: Tensor) -> Tensor:
-        """As `losses`, but a mistake put right is mostly luck, and counts half."""
+        """As `losses`, but less a matter of luck: half is what the original expects to lose.
+
+        A near tie that falls the other way then counts half, and so does a mistake put right.
+        """
         losses = self.losses(logits)
-        return torch.maximum(losses, losses / 2)
+        if self.truth is None or self.multi_label:
+            return losses
+        chances = self.original.softmax(1)
+        expected = chances.amax(1) - chances.gather(1, logits.argmax(1, keepdim=True))[:, 0]
+        return (losses + expected) / 2
 
 
 @dataclass

@@ -90,7 +90,9 @@ def tune(job: Job, start: ImageClassifier, preprocessing: Preprocessing, task: T
     options, model = job.options, copy.deepcopy(start)
     encoder, depth = model.encoder, len(model.encoder.blocks)
     validation = task.targets(task.validation)
-    settings = {"eval_strategy": "epoch" if task.validation else "no"} | options.trainer
+    settings: dict[str, Any] = {
+        "eval_strategy": "epoch" if task.validation else "no"
+    } | options.trainer
     smoothing = settings.pop("label_smoothing_factor", LABEL_SMOOTHING)
     arguments = training_arguments(job, "tuning", len(task.train), **settings)
     steps = arguments.num_train_epochs * len(task.train) / arguments.train_batch_size

@@ -83,7 +83,9 @@ class Destination:
         owners = [account["name"], *(org["name"] for org in account.get("orgs", []))]
         existing = {}
         for kind, name in self._repos().items():
-            info = _ask(partial(api.repo_info, name, repo_type=kind, files_metadata=True), True)
+            info: Any = _ask(
+                partial(api.repo_info, name, repo_type=kind, files_metadata=True), True
+            )
             if info is None:
                 if name.partition("/")[0].lower() not in map(str.lower, owners):
                     raise HfVitError(f"You cannot create {name}, only under {', '.join(owners)}.")
@@ -143,7 +145,11 @@ class Destination:
         api, name = HfApi(), self._repos()[kind]
         if existing is None:
             sdk = "gradio" if kind == "space" else None
-            options = {"private": not self.public, "space_sdk": sdk, "exist_ok": True}
+            options: dict[str, Any] = {
+                "private": not self.public,
+                "space_sdk": sdk,
+                "exist_ok": True,
+            }
             _ask(partial(api.create_repo, name, repo_type=kind, **options))
         there = {each.rfilename for each in existing.siblings or ()} if existing else set()
         stale = sorted(there & set(MODEL_FILES) - files.keys())

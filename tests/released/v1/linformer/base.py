@@ -1,5 +1,6 @@
 """The encoder loop, the pooling, the head and the loss, for every architecture."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -13,6 +14,9 @@ from transformers.utils import can_return_tuple
 from .config import BaseConfig
 from .fast import slice_size, with_stock_rounding
 from .layers import Block, Grid, Residual
+
+# A block's number, its tokens and the patches in each (None while all have one), to fewer of both.
+Merge = Callable[[int, Tensor, Tensor | None], tuple[Tensor, Tensor | None]]
 
 
 class BaseModel(PreTrainedModel):
@@ -41,6 +45,9 @@ class BaseModel(PreTrainedModel):
 
 class Encoder(BaseModel):
     """Pixels to tokens. An architecture supplies its blocks, `grids` and `embed`."""
+
+    # Whether the blocks do without the grid, so that tokens may be merged.
+    can_merge = False
 
     def __init__(self, config: BaseConfig, blocks: list[Block]) -> None:
         super().__init__(config)
@@ -77,38 +84,46 @@ class Encoder(BaseModel):
             return int(index) + 1
         return len(self.blocks) if owner in ("norm", "pooler") else 0
 
-    def _pool(self, tokens: Tensor, grid: Grid) -> list[Tensor]:
-        return [
-            tokens[:, 0].float() if part == "class" else tokens[:, grid.prefix :].float().mean(1)
-            for part in self.config.pooling.split("+")
-        ]
+    def _pool(self, tokens: Tensor, grid: Grid, sizes: Tensor | None) -> list[Tensor]:
+        def mean() -> Tensor:
+            patches = (tokens.float() if sizes is None else tokens * sizes)[:, grid.prefix :]
+            return patches.sum(1) / (grid.tokens - grid.prefix)
+
+        parts = self.config.pooling.split("+")
+        return [tokens[:, 0].float() if part == "class" else mean() for part in parts]
 
     def _encode(
         self,
         pixels: Tensor,
         grids: list[Grid],
         pooled_only: bool,
+        merge: Merge | None,
         attentions: bool = False,
         states: bool = False,
         gradients_from: int | None = None,
     ) -> dict[str, Any]:
         tokens = F.dropout(self.embed(pixels, grids[0]), self.config.dropout, self.training)
         hidden_states, all_weights, pooled = [tokens], [], []
+        sizes = None
         skips = pooled_only and self.config.pooling == "class" and not (attentions or states)
         for index, (block, grid) in enumerate(zip(self.blocks, grids, strict=True)):
             if index and grid != grids[index - 1]:
                 tokens = self.regrid(index, tokens, grids[index - 1])
             first_only = skips and index == len(grids) - 1
-            tokens, weights = block(tokens, self.context(index, grid), attentions, first_only)
+            if merge is not None:
+                tokens, sizes = merge(index, tokens, sizes)
+            # A token that stands for n patches draws attention as n keys would.
+            context = self.context(index, grid) if sizes is None else sizes.log().mT[:, None]
+            tokens, weights = block(tokens, context, attentions, first_only)
             if index == gradients_from:
                 tokens = tokens.detach().requires_grad_()
             all_weights.append(weights)
             if states:
                 hidden_states.append(tokens)
             if index in self.config.extra_pooled_blocks:
-                pooled += self._pool(F.layer_norm(tokens, tokens.shape[-1:]), grid)
+                pooled += self._pool(F.layer_norm(tokens, tokens.shape[-1:]), grid, sizes)
         tokens = self.norm(tokens)
-        features = torch.cat(pooled + self._pool(tokens, grids[-1]), dim=1)
+        features = torch.cat(pooled + self._pool(tokens, grids[-1], sizes), dim=1)
         if self.pooler is not None:
             features = self.pooler(features.to(tokens.dtype)).tanh()
         return {
@@ -126,6 +141,7 @@ class Encoder(BaseModel):
         output_hidden_states: bool | None = None,
         pooled_only: bool = False,
         gradients_from: int | None = None,
+        merge: Merge | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPooling:
         """
@@ -135,6 +151,7 @@ class Encoder(BaseModel):
             output_hidden_states: Return the embeddings and each block's output.
             pooled_only: Skip work that `pooler_output` does not depend on, and leave it in fp32.
             gradients_from: Start the autograd graph at this block's output, even if frozen.
+            merge: Called before each block to shorten the tokens, if `can_merge`.
         """
         if pixel_values.ndim != 4 or pixel_values.shape[1] != self.config.num_channels:
             raise ValueError(
@@ -150,10 +167,10 @@ class Encoder(BaseModel):
         def run() -> dict[str, Any]:
             if size is None or attentions or states:
                 return self._encode(
-                    pixel_values, grids, pooled_only, attentions, states, gradients_from
+                    pixel_values, grids, pooled_only, merge, attentions, states, gradients_from
                 )
             slices = pixel_values.split(size)
-            parts = [self._encode(part, grids, pooled_only) for part in slices]
+            parts = [self._encode(part, grids, pooled_only, merge) for part in slices]
             names = ("last_hidden_state", "pooler_output")
             return {name: torch.cat([part[name] for part in parts]) for name in names}
 

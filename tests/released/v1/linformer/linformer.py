@@ -69,7 +69,9 @@ class SequenceProjection(nn.Module):
             # More cells share the same total, so that a mean stays a mean.
             scale = (self.grid.tokens - 1) / (grid.tokens - 1)
             weight = torch.cat([weight[..., :1], weight[..., 1:] * scale], dim=-1)
-        return weight[0], weight[-1], self.bias
+        # A view of a parameter claims to need gradients even under no_grad, which would keep
+        # attention off the fused kernel.
+        return weight[0], weight[-1], self.bias.clone()
 
 
 class LinformerAttention(Attention):
@@ -96,6 +98,7 @@ def _shorten(projection: Tensor, x: Tensor) -> Tensor:
 class HFLinformerModel(HFViTModel):
     config_class: Any = HFLinformerConfig
     attention_class = LinformerAttention
+    can_merge = False
 
     def __init__(self, config: HFLinformerConfig) -> None:
         super().__init__(config)

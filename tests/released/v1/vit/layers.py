@@ -66,8 +66,8 @@ class Attention(nn.Module):
     def keys(
         self, key: Tensor, value: Tensor, context: Any
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The keys and values to attend to, and a bias on the scores."""
-        return key, value, None
+        """The keys and values to attend to, and a bias on the scores: here, the context."""
+        return key, value, context
 
     def sources(self, weights: Tensor, share: Tensor, context: Any) -> Tensor:
         """Where the tokens in `share` [tokens] look, head by head: [heads, tokens].

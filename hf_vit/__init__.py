@@ -9,6 +9,7 @@ from typing import Any
 
 __version__ = "0.1.0"
 
+_PARTS = ("Config", "Model", "ForImageClassification")
 _HOMES = {
     "HfVitError": "errors",
     "load_image": "data.images",
@@ -18,8 +19,9 @@ _HOMES = {
     **{
         f"HF{name}{part}": f"models.{name.lower()}"
         for name in ("ViT", "Linformer", "Swin")
-        for part in ("Config", "Model", "ForImageClassification")
+        for part in (*_PARTS, "Backbone")
     },
+    **{f"HFVisualTransformer{part}": "models.visual_transformer" for part in _PARTS},
 }
 __all__ = list(_HOMES)
 

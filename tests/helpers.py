@@ -22,6 +22,7 @@ TINY = {
     "vit": _VIT,
     "linformer": _VIT | {"k": 5},
     "swin": {"embed_dim": 8, "depths": [2, 2], "num_heads": [1, 2], "window_size": 4},
+    "vt": {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1], "num_tokens": 4},
 }
 
 

@@ -11,7 +11,7 @@ from hf_vit import __version__
 from hf_vit.data.examples import DataOptions
 from hf_vit.train.options import Options
 
-MODEL = "a model folder or a Hub id: ours, or a ViT, DINOv2 or Swin from transformers or timm"
+MODEL = "a model folder or a Hub id: ours, or a ViT, DINOv2, Swin or ResNet of transformers or timm"
 DATA = "a folder, zip, CSV, Parquet file, Hub data set id, or `sample`"
 IMAGES = "image files, folders or zips"
 # Options for `finetune` are gathered under this prefix.

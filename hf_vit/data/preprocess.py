@@ -39,10 +39,18 @@ class Preprocessing:
     def from_processor(cls, saved: dict[str, Any]) -> Self:
         """From a preprocessor_config.json. What it leaves out has ViTImageProcessor's default."""
         kind = saved.get("image_processor_type") or saved.get("feature_extractor_type") or "ViT"
+        if kind.startswith("ConvNext"):  # ResNets use it.
+            side = (
+                saved["size"]["shortest_edge"] if isinstance(saved["size"], dict) else saved["size"]
+            )
+            saved = saved | {"size": side}
+            if side < 384:
+                shortest = {"shortest_edge": int(side / saved.get("crop_pct", 0.875))}
+                saved |= {"size": shortest, "do_center_crop": True, "crop_size": side}
         size, resample = saved.get("size", 224), saved.get("resample", 2)
         crops = saved.get("do_center_crop", False)
         if (
-            not kind.startswith(("ViT", "Bit", "DeiT"))
+            not kind.startswith(("ViT", "Bit", "DeiT", "ConvNext"))
             or not saved.get("do_resize", True)
             or resample not in RESAMPLING
             or (isinstance(size, dict) and "height" not in size and not crops)

@@ -29,7 +29,7 @@ def _read_by_head(encoder: Encoder, grid: Grid) -> Tensor:
     parts = encoder.config.pooling.split("+")
     share = torch.zeros(grid.tokens, device=encoder.device)
     share[grid.prefix :] = ("mean" in parts) / (grid.tokens - grid.prefix)
-    share[0] += "class" in parts
+    share[: grid.prefix] = ("class" in parts) / max(1, grid.prefix)
     return share / len(parts)
 
 

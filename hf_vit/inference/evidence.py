@@ -83,15 +83,16 @@ def evidence(model: ImageClassifier, pixels: Tensor, target: int | None) -> Toke
     """For the predicted class, unless `target` names another."""
     grids = model.encoder.grids(*pixels.shape[-2:])
     # The first blocks add more noise than evidence, and leaving them out saves their backward pass.
-    first = min([max(0, len(grids) // 4 - 1), *model.config.extra_pooled_blocks])
+    first = min([len(grids) // 4 - 1, *model.config.extra_pooled_blocks])
     with torch.enable_grad(), Linearized():
         output = model(pixels, output_hidden_states=True, gradients_from=first)
     logits, states = output.logits[0].detach(), output.hidden_states[first + 1 :]
     target = int(logits.argmax()) if target is None else target
     direction = _direction(logits.float(), target, model.multi_label)
     gradients = torch.autograd.grad(output.logits, states, direction[None].to(logits.dtype))
+    grids = [grids[0], *grids][first + 1 :]
     shares = [
-        spread((gradient[0].float() * state[0].detach()).sum(-1), grid, grids[first])
-        for gradient, state, grid in zip(gradients, states, grids[first:], strict=True)
+        spread((gradient[0].float() * state[0].detach()).sum(-1), grid, grids[0])
+        for gradient, state, grid in zip(gradients, states, grids, strict=True)
     ]
-    return logits, torch.stack(shares).sum(0), grids[first]
+    return logits, torch.stack(shares).sum(0), grids[0]

@@ -24,19 +24,20 @@ from hf_vit.weights.load import Loaded, assemble, load_model
 from hf_vit.weights.save import check_output, save_model
 
 SHORTENING_FIELDS = ("k", "sharing")
-PROJECTION_RATE = 1.0
+PROJECTION_RATE = 0.4
 BATCH, LEARNING_RATE = 8, 3e-4
-CONVERSION_STEPS = 2000
+CONVERSION_STEPS = 1500
 
 
 def untrained_linformer(teacher: Loaded, **shortening: Any) -> Loaded:
-    """The ViT's weights, with projections that start by averaging each 2×2 patches."""
+    """The ViT's weights, with projections that start by pooling the tokens to a third."""
     config, encoder = teacher.model.config, teacher.encoder
     if type(config) is not HFViTConfig:
         raise HfVitError("Only a ViT can be turned into a Linformer.")
     side = min(teacher.preprocessing.size)
     grid = config.grid(side, side)
-    fields = config.to_dict() | {"image_size": side, "k": 1 + math.ceil(grid.rows / 2) ** 2}
+    bands = math.isqrt(max(0, grid.tokens // 3 - 1))
+    fields = config.to_dict() | {"image_size": side, "k": 1 + max(1, bands) ** 2}
     del fields["model_type"]
     config = HFLinformerConfig.from_dict(fields | shortening)
     if config.k < 1:

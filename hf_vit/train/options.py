@@ -8,7 +8,7 @@ from hf_vit.data.examples import VALIDATION_SHARE, DataOptions, option
 
 @dataclass(frozen=True)
 class Options(DataOptions):
-    model: str = option("vit", "vit, swin, linformer, a model folder or a Hub id")
+    model: str = option("vit", "vit, swin, linformer, vt, a model folder or a Hub id")
     effort: Literal["fast", "balanced", "full"] = option("balanced", "fast, balanced or full")
     pretrained: bool = option(True, "false starts from random weights")
     preset: str | None = option(None, "size of a new model, such as Ti, S or B")
@@ -26,6 +26,7 @@ class Options(DataOptions):
     colour_jitter: float = option(0.1, "largest change in brightness, contrast, colour", ge=0, lt=1)
     trivial_augment: bool = option(False, "add TrivialAugment")
     mixup: float = option(0.0, "mixup's alpha; 0 for none", ge=0)
+    muon: bool = option(False, "optimize the weight matrices with Muon in place of AdamW")
     tuned_share: float = option(1.0, "share of the blocks that are tuned, from the top", ge=0, le=1)
     layer_decay: float = option(1.0, "learning rate of a block relative to the next", gt=0, le=1)
     epoch_decay: float | None = option(None, "step the rate by this each epoch", gt=0, le=1)

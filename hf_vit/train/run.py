@@ -26,7 +26,7 @@ from hf_vit.weights.push import Destination
 from hf_vit.weights.save import check_output
 
 TUNING_OPTIONS = {
-    *("flips", "min_crop", "colour_jitter", "trivial_augment", "mixup"),
+    *("flips", "min_crop", "colour_jitter", "trivial_augment", "mixup", "muon"),
     *("tuned_share", "layer_decay", "epoch_decay", "lora_rank"),
 }
 # `balanced` stops at the head when it has this little to gain, or too few images to show a gain.

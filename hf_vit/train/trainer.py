@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import shutil
 from collections import defaultdict
 from collections.abc import Callable
@@ -18,16 +19,19 @@ from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArgu
 from hf_vit.console import progress, say
 from hf_vit.data.augment import DRAWS, Augmentation
 from hf_vit.data.examples import Example, Source
-from hf_vit.data.parallel import core_count
+from hf_vit.data.parallel import core_count, map_ahead
 from hf_vit.data.preprocess import Preprocessing
 from hf_vit.errors import HfVitError
 from hf_vit.train.job import Job
+from hf_vit.train.muon import Muon
 
 # The model, normalized pixels and the images' row numbers, to the loss and the logits.
 Objective = Callable[[nn.Module, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 COMPLETE = "complete"
 MOST_STEPS_BETWEEN_SAVES = 1000
+# This much is decoded once for all epochs. For a small model, decoding costs as much as learning.
+KEPT_BYTES = 2**28
 
 
 class Diverged(HfVitError):
@@ -37,9 +41,18 @@ class Diverged(HfVitError):
 class _LoadRows:
     def __init__(self, sources: list[Source], preprocessing: Preprocessing) -> None:
         self.sources, self.preprocessing = sources, preprocessing
+        shape = (3, *preprocessing.size)
+        self.kept = np.empty((min(len(sources), KEPT_BYTES // math.prod(shape)), *shape), np.uint8)
+        for row, pixels in enumerate(map_ahead(preprocessing.load, sources[: len(self.kept)])):
+            self.kept[row] = pixels.numpy()
+
+    def _load(self, row: int) -> Tensor:
+        if row < len(self.kept):
+            return torch.from_numpy(self.kept[row])
+        return self.preprocessing.load(self.sources[row])
 
     def __call__(self, batch: dict[str, list[int]]) -> dict[str, Any]:
-        return batch | {"pixels": [self.preprocessing.load(self.sources[n]) for n in batch["row"]]}
+        return batch | {"pixels": [self._load(row) for row in batch["row"]]}
 
 
 def image_rows(examples: list[Example], preprocessing: Preprocessing) -> datasets.Dataset:
@@ -138,7 +151,7 @@ class ImageTrainer(Trainer):
         )
         self.remove_callback(PrinterCallback)
         self.model_accepts_loss_kwargs = False  # The objective is a mean over its batch.
-        options = self.options = job.options
+        options, self.options, self.dtype = job.options, job.options, job.runtime.dtype
         self.preprocessing, self.objective, self.rate_of = preprocessing, objective, rate_of
         self.augment = Augmentation(
             options.min_crop, options.flips, options.colour_jitter, options.trivial_augment
@@ -149,6 +162,10 @@ class ImageTrainer(Trainer):
     ) -> Any:
         pixels, rows = inputs["pixels"], inputs["row"].cpu()
         if model.training:
+            # A pretrained BatchNorm keeps its statistics, which small batches would only blur.
+            for module in model.modules() if self.options.pretrained else ():
+                if isinstance(module, nn.BatchNorm2d):
+                    module.eval()
             # Chance follows from the seed, the epoch and the image, so that a resumed run, or
             # another batch size, sees the same pictures.
             when = [self.args.seed, int(self.state.epoch or 0)]
@@ -164,21 +181,25 @@ class ImageTrainer(Trainer):
         if self.optimizer is None:
             model = self.model if model is None else model
             kind, settings = self.get_optimizer_cls_and_kwargs(self.args, model)
-            groups = defaultdict(list)
+            if self.options.muon:
+                if kind is not torch.optim.AdamW:
+                    raise HfVitError("--optim and Muon exclude each other. Add --muon false.")
+                kind, settings = Muon, settings | {"dtype": self.dtype}
+            alike = defaultdict(list)
             for name, parameter in model.named_parameters():
                 if parameter.requires_grad:
                     # Gains, biases, tokens and positions are not pulled towards zero.
                     decays = parameter.ndim > 1 and name.endswith("weight")
-                    groups[self.rate_of(name), decays].append(parameter)
+                    orthogonal = decays and not re.search(r"\b(head|projections)\.", name)
+                    alike[self.rate_of(name), decays, orthogonal].append(parameter)
             rate, decay = self.args.learning_rate, self.args.weight_decay
-            self.optimizer: Any = kind(
-                [
-                    {"params": parameters, "lr": rate * factor, "weight_decay": decay * decays}
-                    # The first group's rate is the one that is logged.
-                    for (factor, decays), parameters in sorted(groups.items(), reverse=True)
-                ],
-                **settings,
-            )
+            groups = [
+                {"params": each, "lr": rate * factor, "weight_decay": decay * decays}
+                | {"orthogonal": orthogonal}
+                # The first group's rate is the one that is logged.
+                for (factor, decays, orthogonal), each in sorted(alike.items(), reverse=True)
+            ]
+            self.optimizer: Any = kind(groups, **settings)
         return self.optimizer
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:

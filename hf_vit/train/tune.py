@@ -76,7 +76,7 @@ def _make_trainable(model: ImageClassifier, job: Job) -> Any:
         config = LoraConfig(
             r=options.lora_rank,
             lora_alpha=2 * options.lora_rank,
-            target_modules=rf"encoder\.blocks\.({blocks})\.(attn|mlp)\.(qkv|proj|fc1|fc2)",
+            target_modules=rf"encoder\.blocks\.({blocks})\.(.*\.)?(attn|mlp)\.(qkv|proj|fc1|fc2)",
             modules_to_save=["head"],
         )
         torch.manual_seed(options.seed)

@@ -12,6 +12,7 @@ from hf_vit.data.preprocess import RESAMPLING, Preprocessing
 from hf_vit.errors import HfVitError
 from hf_vit.models.config import BaseConfig
 from hf_vit.models.swin import HFSwinConfig
+from hf_vit.models.visual_transformer import HFVisualTransformerConfig, HFVisualTransformerModel
 from hf_vit.models.vit import HFViTConfig
 
 Json = dict[str, Any]
@@ -48,6 +49,17 @@ TIMM_NAMES = [
     (r"^layers\.(\d+)\.downsample\.", r"before.\1."),
     (r"\.relative_position_bias_table", ".position_bias"),
 ]
+# A Visual Transformer has no use for a ResNet's last stage and head.
+RESNET_TOP = re.compile(r"(resnet\.)?encoder\.stages\.3\.|classifier\.|layer4\.|fc\.")
+RESNET_NAMES = [
+    (r"^(resnet\.)?(?=embedder|encoder)", "trunk."),
+    (r"^(?=conv1|bn1)", "trunk.embedder.embedder."),  # timm's, from here on
+    (r"^layer(\d)", lambda m: f"trunk.encoder.stages.{int(m[1]) - 1}.layers"),
+    (r"(?<=\d\.)(conv|bn)(\d)", lambda m: f"layer.{int(m[2]) - 1}.{m[0]}"),
+    (r"\.downsample\.", ".shortcut."),
+    (r"\.(conv\d|(?<=shortcut\.)0)\.", ".convolution."),
+    (r"\.(bn\d|(?<=shortcut\.)1)\.", ".normalization."),
+]
 TIMM_SIZES = {"tiny": "T", "small": "S", "base": "B", "large": "L", "huge": "H"}
 
 
@@ -59,6 +71,8 @@ class Foreign(NamedTuple):
 
 def convert(saved: Json, tensors: dict[str, Tensor]) -> Foreign:
     tensors = {name: tensor for name, tensor in tensors.items() if not IGNORED.search(name)}
+    if saved.get("model_type") == "resnet" or saved.get("architecture", "").startswith("resnet"):
+        return _from_resnet(saved, tensors)
     if "architecture" in saved:
         config = _timm_config(saved)
         return Foreign(config, _rename(tensors, TIMM_NAMES, config), _timm_preprocessing(saved))
@@ -66,7 +80,7 @@ def convert(saved: Json, tensors: dict[str, Tensor]) -> Foreign:
     if kind not in TRANSFORMERS_CONFIGS:
         raise HfVitError(
             f"the model type {kind!r} is not supported, only {', '.join(TRANSFORMERS_CONFIGS)} "
-            "and timm's ViT and Swin."
+            "and resnet, and timm's ViT, Swin and ResNet."
         )
     _require(saved, hidden_act="gelu", use_swiglu_ffn=False, use_absolute_embeddings=False)
     if saved.get("problem_type") == "regression":
@@ -136,6 +150,32 @@ TRANSFORMERS_CONFIGS: dict[str, Callable[[Json, Json, set[str]], BaseConfig]] = 
 }
 
 
+def _from_resnet(saved: Json, tensors: dict[str, Tensor]) -> Foreign:
+    """A Visual Transformer with this trunk. Its modules are new, and it has no head."""
+    preprocessing = None
+    if name := saved.get("architecture"):
+        preset = name.replace("resnet", "R")
+        if preset not in HFVisualTransformerConfig.presets or saved.get("model_args"):
+            raise HfVitError(f"timm's {name} is not supported, only plain resnet18 to resnet101.")
+        config = HFVisualTransformerConfig.from_preset(preset)
+        preprocessing = _timm_preprocessing(saved)
+    else:
+        _require(saved, hidden_act="relu", num_channels=3)
+        _require(saved, downsample_in_first_stage=False, downsample_in_bottleneck=False)
+        config = HFVisualTransformerConfig(
+            **_copied(saved, "layer_type embedding_size"),
+            hidden_sizes=saved["hidden_sizes"][:3],
+            depths=saved["depths"][:3],
+            num_hidden_layers=2 if sum(saved["depths"]) <= 8 else 3,
+        )
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)  # A resumed run must find the same start.
+        new = HFVisualTransformerModel(config).state_dict()
+    trunk = {name: tensor for name, tensor in tensors.items() if not RESNET_TOP.match(name)}
+    modules = {name: tensor for name, tensor in new.items() if not name.startswith("trunk.")}
+    return Foreign(config, modules | _rename(trunk, RESNET_NAMES, config), preprocessing)
+
+
 def _timm_config(saved: Json) -> BaseConfig:
     """timm keeps the design in the name, so only names whose design is known are accepted."""
     name, sizes = saved["architecture"], "|".join(TIMM_SIZES)
@@ -179,9 +219,7 @@ def _timm_preprocessing(saved: Json) -> Preprocessing:
     )
 
 
-def _rename(
-    tensors: dict[str, Tensor], rules: list[tuple[str, str]], config: BaseConfig
-) -> dict[str, Tensor]:
+def _rename(tensors: dict[str, Tensor], rules: list[Any], config: BaseConfig) -> dict[str, Tensor]:
     depths = getattr(config, "depths", ())
     # Our blocks are numbered straight through the stages.
     through_stages: list[tuple[str, Any]] = [

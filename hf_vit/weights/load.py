@@ -32,6 +32,7 @@ DEFAULT_BASES = {
     "vit": "facebook/dinov2-small",
     "linformer": "facebook/dinov2-small",
     "swin": "microsoft/swin-tiny-patch4-window7-224",
+    "vt": "timm/resnet18.a1_in1k",
 }
 CLASSIFIERS = {kind.config_class.model_type: kind for kind in ARCHITECTURES.values()}
 PROCESSOR_FILE = "preprocessor_config.json"

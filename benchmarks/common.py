@@ -1,12 +1,16 @@
 """Timing and printing, for every benchmark. Import it first: it turns off all telemetry."""
 
+import json
+import multiprocessing
 import os
+import resource
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -64,6 +68,31 @@ def whole_process(*words: object) -> Finished:
         if status:
             sys.exit(err.read()[-3000:])
         return Finished(out.read().strip().rpartition("\n")[2], seconds, usage.ru_maxrss / 1024)
+
+
+def hf_vit(*words: object) -> tuple[dict[str, Any], float]:
+    """A command's JSON, and the seconds of its whole process."""
+    done = whole_process("-m", "hf_vit", *words, "--json")
+    return json.loads(done.last_line), done.seconds
+
+
+class Forked(NamedTuple):
+    value: Any
+    seconds: float
+    peak_megabytes: float
+
+
+def _measured(function: Callable[..., Any], *arguments: Any) -> Forked:
+    start = time.perf_counter()
+    value = function(*arguments)
+    seconds = time.perf_counter() - start
+    return Forked(value, seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+
+
+def in_fork(function: Callable[..., Any], *arguments: Any) -> Forked:
+    """With this process's imports, and its own peak memory. Torch must not have computed yet."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(_measured, function, *arguments).result()
 
 
 def row(*cells: object) -> None:

@@ -6,9 +6,9 @@ import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
 from common import data_folder, header, race, row, whole_process
 from PIL import Image
+from synthetic import make_images
 
 REFUSAL = """
 import resource, sys, time
@@ -22,29 +22,20 @@ except HfVitError:
 """
 
 
-def make_images(folder: Path, count: int) -> None:
-    chance = np.random.default_rng(0)
-    for label in range(10):
-        (folder / f"class {label}").mkdir(parents=True)
-        for index in range(count // 10):
-            pixels = chance.integers(20 * label, 20 * label + 60, (16, 16, 3), np.uint8)
-            Image.fromarray(pixels).save(folder / f"class {label}" / f"{index}.jpg")
-
-
 def growth(scratch: Path) -> None:
     from hf_vit.data.catalog import find_examples
     from hf_vit.data.examples import DataOptions
 
     header(["Files", "Listing, s", "`inspect`, s", "Peak MB"])
     for count in (10_000, 100_000):
-        make_images(scratch / str(count), count)
+        make_images(scratch / str(count), count, 10, (16, 16))
         start = time.perf_counter()
         find_examples(scratch / str(count), DataOptions())
         listing = time.perf_counter() - start
         _, seconds, peak = whole_process("-m", "hf_vit", "inspect", scratch / str(count))
         row(f"{count:,}", f"{listing:.2f}", f"{seconds:.1f}", f"{peak:.0f}")
     header(["`train` at 56 px, images", "Effort", "Seconds", "Peak MB"])
-    make_images(scratch / "1000", 1000)
+    make_images(scratch / "1000", 1000, 10, (16, 16))
     for count in (1000, 10_000):
         command = ["train", scratch / str(count), "--image-size", 56, "--max-steps", 20]
         _, seconds, peak = whole_process("-m", "hf_vit", *command, "--out", scratch / f"m{count}")

@@ -4,7 +4,6 @@
 """
 
 import copy
-import json
 import sys
 import tempfile
 import time
@@ -16,7 +15,7 @@ import pandas as pd
 import timm
 import torch
 import transformers
-from common import PAIRS, data_folder, header, race, row, whole_process
+from common import PAIRS, data_folder, header, hf_vit, race, row
 
 from hf_vit import Classifier
 from hf_vit.inference.onnx import export_onnx
@@ -124,9 +123,8 @@ def torch_peers(name: str, design: str) -> dict[str, Runner]:
 
 
 def optimize(title: str, model: str, data: Path, out: Path) -> None:
-    done = whole_process("-m", "hf_vit", "optimize", model, "--data", data, "--out", out, "--json")
-    facts = json.loads(done.last_line)
-    print(f"\n{title}: `optimize` took {done.seconds:.0f} s and chose {facts['form']}.")
+    facts, seconds = hf_vit("optimize", model, "--data", data, "--out", out)
+    print(f"\n{title}: `optimize` took {seconds:.0f} s and chose {facts['form']}.")
     print("It tried", ", ".join(f"{each['form']} ({each['score']:.1%})" for each in facts["tried"]))
 
 

@@ -1,7 +1,7 @@
 """The peer for fine-tuning: AutoModelForImageClassification under a plain Trainer.
 
-Usage: stock_recipe.py TABLE.csv LEARNING_RATE OUT. The table has `file`, `label` and `split`.
-The last line printed is the test accuracy as JSON.
+Usage: stock_recipe.py TABLE.csv LEARNING_RATE OUT [BASE EPOCHS SIDE]. The table has `file`, `label`
+and `split`. The last line printed is the test accuracy as JSON.
 """
 
 import json
@@ -19,19 +19,23 @@ from transformers import (
 )
 
 BASE = "facebook/dinov2-small"
+# Those of every base that is measured.
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
-def main(table: str, rate: str, out: str) -> None:
+def main(
+    table: str, rate: str, out: str, base: str = BASE, epochs: str = "3", side: str = "224"
+) -> None:
     set_seed(0)
     rows = Dataset.from_csv(table).class_encode_column("label").cast_column("file", Image("RGB"))
-    processor = AutoImageProcessor.from_pretrained(BASE)
+    processor = AutoImageProcessor.from_pretrained(base)
     augment = v2.Compose(
         [
-            v2.RandomResizedCrop(224),
+            v2.RandomResizedCrop(int(side)),
             v2.RandomHorizontalFlip(),
             v2.ToImage(),
             v2.ToDtype(torch.float32, scale=True),
-            v2.Normalize(processor.image_mean, processor.image_std),
+            v2.Normalize(MEAN, STD),
         ]
     )
 
@@ -41,17 +45,18 @@ def main(table: str, rate: str, out: str) -> None:
         )
 
     model = AutoModelForImageClassification.from_pretrained(
-        BASE, num_labels=rows.features["label"].num_classes
+        base, num_labels=rows.features["label"].num_classes, ignore_mismatched_sizes=True
     )
     arguments = TrainingArguments(
         out,
         learning_rate=float(rate),
-        num_train_epochs=3,
+        num_train_epochs=int(epochs),
         per_device_train_batch_size=16,
         per_device_eval_batch_size=16,
         warmup_steps=0.1,
         bf16=True,
         use_cpu=not torch.cuda.is_available(),
+        dataloader_num_workers=12 if torch.cuda.is_available() else 0,
         remove_unused_columns=False,
         save_strategy="no",
         report_to="none",

@@ -13,7 +13,7 @@ from pathlib import Path  # noqa: E402
 from types import SimpleNamespace  # noqa: E402
 
 import pytest  # noqa: E402
-from helpers import ARCHITECTURE_NAMES, class_folders, save_tiny  # noqa: E402
+from helpers import DESIGNS, class_folders, save_tiny  # noqa: E402
 
 from hf_vit import finetune  # noqa: E402
 from hf_vit.cli import main  # noqa: E402
@@ -30,7 +30,7 @@ def real_data():
 def tiny(tmp_path_factory):
     """A saved classifier of each architecture, with random weights."""
     root = tmp_path_factory.mktemp("tiny")
-    return {name: save_tiny(name, root / name) for name in ARCHITECTURE_NAMES}
+    return {name: save_tiny(name, root / name) for name in DESIGNS}
 
 
 @pytest.fixture(scope="session")

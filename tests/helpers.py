@@ -1,4 +1,5 @@
 import io
+import json
 import os
 import subprocess
 import sys
@@ -6,8 +7,11 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
+import transformers
 from PIL import Image
+from safetensors.torch import load_file
 
 from hf_vit.data.preprocess import Preprocessing
 from hf_vit.models import ARCHITECTURES
@@ -15,7 +19,6 @@ from hf_vit.weights.load import Loaded
 from hf_vit.weights.save import save_model
 
 ROOT = Path(__file__).parents[1]
-ARCHITECTURE_NAMES = list(ARCHITECTURES)
 COLOURS = {"blue": (40, 60, 210), "green": (40, 200, 60), "red": (210, 50, 40)}
 _VIT = {"patch_size": 8, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 TINY = {
@@ -24,12 +27,39 @@ TINY = {
     "swin": {"embed_dim": 8, "depths": [2, 2], "num_heads": [1, 2], "window_size": 4},
     "vt": {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1], "num_tokens": 4},
 }
+# Each architecture, and the options that change one the most.
+DESIGNS = {name: (name, {}) for name in ARCHITECTURES} | {"hybrid": ("vit", {"conv_stem": [32]})}
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
+STOCK = {
+    "vit": {
+        "hidden_size": 16,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "intermediate_size": 40,
+    },
+    "dinov2": {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2},
+    "swin": {"embed_dim": 8, "depths": [2, 2], "num_heads": [1, 2], "window_size": 4},
+    "resnet": {"embedding_size": 8, "hidden_sizes": [16, 16, 32, 32], "depths": [1, 2, 1, 1]},
+}
 
 
-def tiny_model(architecture, labels=tuple(COLOURS), **changes):
+def stock_checkpoint(kind, folder, auto=transformers.AutoModelForImageClassification, **changes):
+    config = transformers.AutoConfig.for_model(kind, image_size=32, **STOCK[kind] | changes)
+    torch.manual_seed(0)
+    model = auto.from_config(config).eval()
+    for parameter in model.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    transformers.ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained(folder)
+    return model
+
+
+def tiny_model(design, labels=tuple(COLOURS), **changes):
     """Its weights are large enough for every part to show in the output."""
-    kind = ARCHITECTURES[architecture]
-    fields = TINY[architecture] | {"image_size": 32, "id2label": dict(enumerate(labels))} | changes
+    architecture, options = DESIGNS[design]
+    kind, names = ARCHITECTURES[architecture], dict(enumerate(labels))
+    fields = TINY[architecture] | options | {"image_size": 32, "id2label": names} | changes
     torch.manual_seed(0)
     model = kind(kind.config_class(**fields)).eval()
     with torch.no_grad():
@@ -79,3 +109,23 @@ def python(*words, env=None, cwd=None):
     done = subprocess.run(command, capture_output=True, text=True, env=env, cwd=cwd, timeout=600)
     assert done.returncode == 0, done.stderr[-3000:]
     return done
+
+
+QUICK = {"effort": "full", "epochs": 2, "batch_size": 8, "lr": 1e-3, "dtype": "float32"}
+
+
+def metrics(folder):
+    return json.loads((folder / "metrics.json").read_text())
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def changed(before, after):
+    before, after = weights(before), weights(after)
+    return {name for name in before if "head" not in name and not before[name].equal(after[name])}
+
+
+def flags(**options):
+    return [word for name, value in options.items() for word in (f"--{name}", str(value))]

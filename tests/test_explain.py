@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from helpers import ARCHITECTURE_NAMES, COLOURS, encoded, picture, save_tiny, tiny_model
+from helpers import COLOURS, DESIGNS, encoded, picture, save_tiny, tiny_model
 from PIL import Image
 
 from hf_vit import Classifier, HfVitError, finetune
@@ -12,7 +12,7 @@ from hf_vit.inference import attention
 from hf_vit.inference.classifier import METHODS
 from hf_vit.inference.evidence import Linearized
 
-every_architecture = pytest.mark.parametrize("architecture", ARCHITECTURE_NAMES)
+every_architecture = pytest.mark.parametrize("architecture", DESIGNS)
 
 
 @every_architecture

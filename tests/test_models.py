@@ -3,12 +3,12 @@ import pickle
 
 import pytest
 import torch
-from helpers import ARCHITECTURE_NAMES, tiny_model
+from helpers import DESIGNS, tiny_model
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hf_vit.models import ARCHITECTURES, fast
 
-every_architecture = pytest.mark.parametrize("architecture", ARCHITECTURE_NAMES)
+every_architecture = pytest.mark.parametrize("architecture", DESIGNS)
 
 
 def pixels(*shape):

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from helpers import ARCHITECTURE_NAMES, COLOURS, ROOT, encoded, picture, python, write_files
+from helpers import COLOURS, DESIGNS, ROOT, encoded, picture, python, write_files
 from PIL import Image
 
 from hf_vit import Classifier, HfVitError, load_image
@@ -83,7 +83,7 @@ def test_every_real_format_gives_one_answer(cli, trained, real_data):
     assert [row["confidence"] for row in listed] == pytest.approx(answers.max(1), abs=0.01)
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURE_NAMES)
+@pytest.mark.parametrize("architecture", DESIGNS)
 def test_onnx_matches_at_any_batch(architecture, cli, tiny, tmp_path):
     import onnxruntime
 

@@ -1,49 +1,37 @@
-import errno
+import copy
 import json
-import subprocess
-import sys
 
 import datasets
 import numpy as np
 import pytest
 import torch
-from helpers import ARCHITECTURE_NAMES, COLOURS, ROOT, TINY, class_folders, picture, python
+from helpers import (
+    COLOURS,
+    DESIGNS,
+    DEVICES,
+    QUICK,
+    TINY,
+    changed,
+    class_folders,
+    flags,
+    metrics,
+    picture,
+    weights,
+)
 from PIL import Image
-from safetensors.torch import load_file
 from sklearn.linear_model import LogisticRegression
 
 from hf_vit import Classifier, HfVitError, finetune
 from hf_vit.data.augment import DRAWS, Augmentation
-from hf_vit.train import features
 from hf_vit.train.head import Problem, Targets, calibrate
+from hf_vit.train.muon import Muon
 from hf_vit.train.recipe import resolve
 from hf_vit.weights.load import load_model
-from hf_vit.weights.save import save_model
-
-QUICK = {"effort": "full", "epochs": 2, "batch_size": 8, "lr": 1e-3, "dtype": "float32"}
-gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-def metrics(folder):
-    return json.loads((folder / "metrics.json").read_text())
-
-
-def weights(folder):
-    return load_file(folder / "model.safetensors")
-
-
-def changed(before, after):
-    before, after = weights(before), weights(after)
-    return {name for name in before if "head" not in name and not before[name].equal(after[name])}
-
-
-def flags(**options):
-    return [word for name, value in options.items() for word in (f"--{name}", str(value))]
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpu)])
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("effort", ["fast", "balanced", "full"])
-@pytest.mark.parametrize("architecture", ARCHITECTURE_NAMES)
+@pytest.mark.parametrize("architecture", DESIGNS)
 def test_every_effort_learns(architecture, effort, device, tiny, colours, tmp_path):
     tuning = {} if effort == "fast" else {"epochs": 1}
     out = finetune(
@@ -60,33 +48,18 @@ def test_every_effort_learns(architecture, effort, device, tiny, colours, tmp_pa
         "trained.json",
     ]
     if effort != "balanced":
-        assert len(changed(tiny[architecture], out)) == (
-            len(weights(out)) - 2 if effort == "full" else 0
-        )
+        learnt = {name for name, _ in load_model(out).encoder.named_parameters("encoder")}
+        assert changed(tiny[architecture], out) == (learnt if effort == "full" else set())
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURE_NAMES)
+@pytest.mark.parametrize("architecture", TINY)
 def test_a_new_model_takes_its_sizes_from_flags(architecture, cli, colours, tmp_path):
-    sizes = flags(
-        **TINY[architecture], image_size=32, epochs=8, batch_size=8, trivial_augment=False, lr=3e-3
-    )
-    done = cli(
-        "train",
-        colours,
-        "--model",
-        architecture,
-        "--recipe",
-        "scratch",
-        *sizes,
-        "--out",
-        tmp_path / "m",
-        "--json",
-    )
-    assert done.json["accuracy"] > 0.9
-    assert (
-        json.loads((tmp_path / "m/config.json").read_text()).items() >= TINY[architecture].items()
-    )
-    assert "63 files" in done.err
+    sizes = flags(**TINY[architecture], image_size=32, epochs=8, batch_size=8, trivial_augment="no")
+    new = flags(model=architecture, recipe="scratch", out=tmp_path / "m")
+    done = cli("train", colours, *new, *sizes, "--json")
+    assert done.json["accuracy"] > 0.9 and "63 files" in done.err
+    saved = json.loads((tmp_path / "m/config.json").read_text())
+    assert saved.items() >= TINY[architecture].items()
 
 
 def test_only_the_top_blocks_or_adapters_are_tuned(tiny, colours, tmp_path):
@@ -155,110 +128,6 @@ def test_accumulation_equals_one_large_batch(tiny, colours, tmp_path):
     )
     assert changed(tiny["vit"], large)
     torch.testing.assert_close(weights(large), weights(small), atol=1e-4, rtol=1e-3)
-
-
-KILLED_IN_MID_SAVE = """
-import os, signal, sys, transformers
-from hf_vit.cli import main
-
-save = transformers.Trainer._save_rng_state
-def die(self, folder):
-    if self.state.global_step == 8:
-        os.kill(os.getpid(), signal.SIGKILL)
-    save(self, folder)
-transformers.Trainer._save_rng_state = die
-main(sys.argv[1:])
-"""
-
-
-def test_killed_and_resumed_equals_uninterrupted(cli, tiny, colours, tmp_path):
-    options = flags(
-        **QUICK,
-        model=tiny["swin"],
-        save_steps=4,
-        drop_path_rate=0.2,
-        mixup=0.2,
-        trivial_augment=True,
-    )
-    command = ["train", str(colours), *options, "--out", str(tmp_path / "killed")]
-    assert subprocess.run([sys.executable, "-c", KILLED_IN_MID_SAVE, *command]).returncode == -9
-    assert not (tmp_path / "killed").exists()
-    assert "Resuming from checkpoint-4" in cli(*command).err
-    cli(*command[:-1], tmp_path / "whole")
-    torch.testing.assert_close(
-        weights(tmp_path / "killed"), weights(tmp_path / "whole"), atol=0, rtol=0
-    )
-
-
-def test_a_full_disk_leaves_a_checkpoint_for_the_same_run_alone(cli, tiny, tmp_path, monkeypatch):
-    data, save = class_folders(tmp_path / "data", 16), torch.save
-
-    def save_until_full(content, file):
-        if "checkpoint-8" in str(file):
-            raise OSError(errno.ENOSPC, "No space left on device")
-        save(content, file)
-
-    command = [
-        "train",
-        data,
-        *flags(**QUICK, model=tiny["vit"], save_steps=4),
-        "--out",
-        tmp_path / "m",
-        "--overwrite",
-    ]
-    with monkeypatch.context() as patch:
-        patch.setattr(torch, "save", save_until_full)
-        assert "No space left" in cli(*command).err
-    assert "Resuming" not in cli(*command, "--flips", "all").err
-    original = (data / "red/0.png").read_bytes()
-    picture().save(data / "red/0.png")
-    assert "Resuming" not in cli(*command).err
-    (data / "red/0.png").write_bytes(original)
-    assert "Resuming from checkpoint-4" in cli(*command).err
-
-
-def test_the_feature_pass_resumes(tiny, tmp_path, monkeypatch):
-    data, options = class_folders(tmp_path / "data", 100), {"model": tiny["vit"], "effort": "fast"}
-    monkeypatch.setattr(features, "BATCHES_A_WRITE", 1)
-    whole, batches, seen = finetune(data, tmp_path / "whole", **options), features.pixel_batches, []
-
-    def stop_once(*arguments):
-        for batch in batches(*arguments):
-            seen.append(len(batch.pixels))
-            if len(seen) == 2:
-                raise KeyboardInterrupt
-            yield batch
-
-    monkeypatch.setattr(features, "pixel_batches", stop_once)
-    with pytest.raises(KeyboardInterrupt):
-        finetune(data, tmp_path / "m", **options)
-    torch.testing.assert_close(weights(finetune(data, tmp_path / "m", **options)), weights(whole))
-    assert seen == [128, 128, 128, 44]
-
-
-@pytest.mark.parametrize("effort", ["fast", "balanced", "full"])
-def test_two_ranks_form_one_run(effort, tiny, tmp_path):
-    class_folders(tmp_path / "data/train", 48)
-    class_folders(tmp_path / "data/val", 3, seed=1)
-    options = {"model": tiny["vit"], "effort": effort, "dtype": "float32", "device": "cpu"}
-    if effort != "fast":
-        options |= {"max_steps": 4, "optim": "sgd", "lr": 0.02}
-    launch = [
-        "-m",
-        "accelerate.commands.launch",
-        "--multi_gpu",
-        "--num_processes",
-        2,
-        "--main_process_port",
-        0,
-    ]
-    script = [ROOT / "training/finetune.py", tmp_path / "data", "--out", tmp_path / "two", "--json"]
-    done = python(*launch[:-2], *script, *flags(**options))
-    assert json.loads(done.stdout)["images"] == 9
-    one = finetune(
-        tmp_path / "data", tmp_path / "one", **options, batch_size=None if effort == "fast" else 32
-    )
-    torch.testing.assert_close(weights(tmp_path / "two"), weights(one), atol=2e-3, rtol=2e-2)
 
 
 def test_a_loss_that_is_not_finite_is_called_out(tiny, colours, tmp_path):
@@ -337,28 +206,21 @@ def test_flips_and_turns(flips, views):
     assert len(Augmentation(flips=flips)(batch, draws).round().unique(dim=0)) == views
 
 
-def test_distillation_brings_a_linformer_closer_to_its_vit(cli, tiny, colours, tmp_path):
-    teacher = load_model(tiny["vit"])
-    for block in teacher.encoder.blocks:
-        block.attn.qkv.weight.data *= 10  # Even attention would lose nothing to pooling.
-    save_model(teacher, tmp_path / "vit")
-    pixels = torch.stack([teacher.preprocessing.load(file) for file in colours.glob("test/*/*")])
-    pixels, distances = teacher.preprocessing.normalize(pixels), []
-    wanted = teacher.encoder(pixels).last_hidden_state
-    for steps in (0, 40):
-        command = [
-            "--to",
-            "linformer",
-            "--data",
-            colours,
-            "--k",
-            2,
-            "--steps",
-            steps,
-            "--out",
-            tmp_path / str(steps),
-        ]
-        assert cli("convert", tmp_path / "vit", *command).status == 0
-        student = load_model(tmp_path / str(steps))
-        distances.append((student.encoder(pixels).last_hidden_state - wanted).norm())
-    assert student.model.config.k == 2 and distances[1] < 0.95 * distances[0]
+def test_muon_steps_as_pytorchs_does_and_leaves_the_rest_to_adamw():
+    torch.manual_seed(0)
+    ours, x = torch.nn.Linear(6, 10), torch.randn(20, 6)
+    theirs, start = copy.deepcopy(ours), ours.weight.detach().clone()
+    groups = [{"params": [p], "orthogonal": p.ndim == 2} for p in ours.parameters()]
+    settings = {"lr": 0.01, "weight_decay": 0.1}
+    optimizers = [
+        Muon(groups, torch.bfloat16, **settings),
+        torch.optim.Muon([theirs.weight], adjust_lr_fn="match_rms_adamw", **settings),
+        torch.optim.AdamW([theirs.bias], **settings),
+    ]
+    for _ in range(3):
+        (ours(x).square().sum() + theirs(x).square().sum()).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert (ours.weight - theirs.weight).norm() < 0.05 * (theirs.weight - start).norm()
+    torch.testing.assert_close(ours.bias, theirs.bias, atol=1e-4, rtol=0)

@@ -5,7 +5,7 @@ import pytest
 import timm
 import torch
 import transformers
-from helpers import ARCHITECTURE_NAMES, ROOT, picture, python
+from helpers import DESIGNS, ROOT, picture, python, stock_checkpoint
 from huggingface_hub import ModelCard
 from safetensors.torch import load_file, save_file
 
@@ -13,30 +13,9 @@ from hf_vit import Classifier, HfVitError, load_image
 from hf_vit.weights.load import load_model
 
 RELEASED = ROOT / "tests" / "released"
-STOCK = {
-    "vit": {
-        "hidden_size": 16,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 2,
-        "intermediate_size": 40,
-    },
-    "dinov2": {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2},
-    "swin": {"embed_dim": 8, "depths": [2, 2], "num_heads": [1, 2], "window_size": 4},
-}
 
 
-def stock_checkpoint(kind, folder, auto=transformers.AutoModelForImageClassification, **changes):
-    config = transformers.AutoConfig.for_model(kind, image_size=32, **STOCK[kind] | changes)
-    torch.manual_seed(0)
-    model = auto.from_config(config).eval()
-    for parameter in model.parameters():
-        parameter.data += 0.1 * torch.randn_like(parameter)
-    model.save_pretrained(folder)
-    transformers.ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained(folder)
-    return model
-
-
-@pytest.mark.parametrize("kind", STOCK)
+@pytest.mark.parametrize("kind", ["vit", "dinov2", "swin"])
 @pytest.mark.parametrize("size", [(32, 32), (75, 58)])
 def test_stock_checkpoints_give_the_same_logits(kind, size, tmp_path):
     stock, x = stock_checkpoint(kind, tmp_path), torch.randn(2, 3, *size)
@@ -79,6 +58,35 @@ def test_reference_checkpoints_match_their_libraries(name, real_data):
     assert ours.keys() == expected.keys()
     for key in expected:
         assert (ours[key] - expected[key]).abs().max() <= 1e-4, key
+
+
+@pytest.mark.parametrize("layer_type", ["basic", "bottleneck"])
+def test_a_resnet_becomes_the_trunk_of_a_visual_transformer(layer_type, tmp_path):
+    stock = stock_checkpoint("resnet", tmp_path, layer_type=layer_type)
+    model, x = load_model(tmp_path).model, torch.randn(2, 3, 50, 64)
+    output = model(x, output_hidden_states=True, output_attentions=True)
+    wanted = stock(x, output_hidden_states=True).hidden_states[3]
+    torch.testing.assert_close(output.hidden_states[0][:, 16:], wanted.flatten(2).mT)
+    assert [maps.shape for maps in output.attentions] == [(2, 16, 4 * 4)] * 2
+    torch.testing.assert_close(load_model(tmp_path).model.state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("name", "modules"), [("microsoft/resnet-50", 3), ("timm/resnet18.a1_in1k", 2)]
+)
+@torch.no_grad()
+def test_pretrained_trunks_match_their_libraries(name, modules, real_data):
+    photo, loaded = load_image(min((real_data / "unlabelled").iterdir())), load_model(name)
+    x = loaded.preprocessing.normalize(loaded.preprocessing.fit(photo)[None])
+    if name.startswith("timm/"):
+        wanted = timm.create_model(f"hf-hub:{name}", pretrained=True, features_only=True).eval()(x)
+    else:
+        processor = transformers.AutoImageProcessor.from_pretrained(name)
+        torch.testing.assert_close(x, processor(photo, return_tensors="pt").pixel_values)
+        stock = transformers.AutoModel.from_pretrained(name)
+        wanted = stock(x, output_hidden_states=True).hidden_states
+    assert (loaded.model.trunk(x).last_hidden_state - wanted[3]).abs().max() <= 1e-4
+    assert len(loaded.model.blocks) == modules
 
 
 @pytest.mark.parametrize(
@@ -177,7 +185,7 @@ print(json.dumps(answers))
 
 def test_saved_models_load_without_hf_vit(tiny, trained, tmp_path):
     picture().save(tmp_path / "photo.png")
-    folders = [*tiny.values(), trained, *(RELEASED / "v1" / name for name in ARCHITECTURE_NAMES)]
+    folders = [*tiny.values(), trained, *(RELEASED / "v1" / name for name in DESIGNS)]
     modules = {"HF_MODULES_CACHE": str(tmp_path / "modules")}
     done = python("-c", WITHOUT_HF_VIT, tmp_path / "photo.png", tmp_path, *folders, env=modules)
     for folder, theirs in zip(folders, json.loads(done.stdout), strict=True):

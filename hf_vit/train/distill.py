@@ -26,7 +26,7 @@ from hf_vit.weights.save import check_output, save_model
 SHORTENING_FIELDS = ("k", "sharing")
 PROJECTION_RATE = 0.4
 BATCH, LEARNING_RATE = 8, 3e-4
-CONVERSION_STEPS = 1500
+CONVERSION_STEPS = 2800
 
 
 def untrained_linformer(teacher: Loaded, **shortening: Any) -> Loaded:
@@ -62,6 +62,9 @@ class Imitation:
         self.runtime.place(self.teacher)
 
     def __call__(self, model: nn.Module, pixels: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+        # The teacher can label any picture, so half are blends: few images are soon learnt by heart.
+        shares = torch.rand(len(pixels), 1, 1, 1).sub(0.5).clamp(min=0).to(pixels.device)
+        pixels = pixels.lerp(pixels.roll(1, 0), shares)
         with torch.no_grad(), self.runtime.autocast():
             wanted = self.teacher(pixels, output_hidden_states=True)
         got = model(pixel_values=pixels, output_hidden_states=True)
@@ -118,7 +121,8 @@ def convert_to_linformer(
     """Labels are not used, and a test split is left alone."""
     check_output(out, overwrite)
     steps = CONVERSION_STEPS if steps is None else steps
-    options = Options(min_crop=0.25, distill_steps=steps, config={} if k is None else {"k": k})
+    config = {} if k is None else {"k": k}
+    options = Options(min_crop=0.4, colour_jitter=0.3, distill_steps=steps, config=config)
     torch.manual_seed(options.seed)
     teacher = load_model(model)
     student = untrained_linformer(teacher, **options.config)

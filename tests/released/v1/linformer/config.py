@@ -4,6 +4,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from huggingface_hub.dataclasses import strict
 from transformers import PreTrainedConfig
+from transformers.backbone_utils import BackboneConfigMixin
 
 FORMAT_VERSION = 1
 
@@ -15,7 +16,8 @@ class BaseConfig(PreTrainedConfig):
         image_size: The side that learned positions are stored for. Any other size works too.
         layer_scale: Starting value of a learned gain on each residual branch; None for no gain.
         drop_path_rate: Stochastic depth of the last block. It rises linearly from zero.
-        pooling: What the head reads: the class token, the mean patch token, or both.
+        pooling: What the head reads: the class token, the mean patch token, or both. Several
+            class tokens are averaged.
         extra_pooled_blocks: Earlier blocks, counted from 0, whose output the head reads as well.
         tanh_pooler: Pass the pooled features through a dense layer and tanh, as the first ViTs did.
         stock_rounding: Compute the bare encoder's fp32 tokens with PyTorch's default kernels, for
@@ -27,7 +29,6 @@ class BaseConfig(PreTrainedConfig):
 
     format_version: int = FORMAT_VERSION
     image_size: int = 224
-    patch_size: int = 16
     num_channels: int = 3
     mlp_ratio: float | int = 4.0
     qkv_bias: bool = True
@@ -75,3 +76,30 @@ class BaseConfig(PreTrainedConfig):
         """The width of `pooler_output`."""
         width = sum(self.block_widths[index] for index in (*self.extra_pooled_blocks, -1))
         return width * len(self.pooling.split("+"))
+
+
+@strict
+class PatchConfig(BackboneConfigMixin, BaseConfig):
+    """For the architectures that cut the image into patches. They serve as backbones too.
+
+    Args:
+        conv_stem: Makes a hybrid. For each of these widths, two 3×3 convolutions halve the image,
+            before the patch projection takes what is left of each patch.
+        out_features, out_indices: A backbone's maps, of "stem", "stage1", "stage2" and so on.
+    """
+
+    patch_size: int = 16
+    conv_stem: list[int] | tuple[int, ...] = ()
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        features, indices = kwargs.pop("out_features", None), kwargs.pop("out_indices", None)
+        super().__post_init__(**kwargs)
+        self.stage_names = ["stem", *(f"stage{n + 1}" for n in range(len(self.stage_ends)))]
+        self.set_output_features_output_indices(features, indices)
+        stem = self.auto_map["AutoModel"].removesuffix("Model")
+        self.auto_map["AutoBackbone"] = f"{stem}Backbone"
+
+    @property
+    def stage_ends(self) -> list[int]:
+        """The last block of each stage."""
+        return list(range(len(self.block_widths)))

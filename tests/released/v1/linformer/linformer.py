@@ -9,7 +9,9 @@ from huggingface_hub.dataclasses import strict
 from torch import Tensor, nn
 from transformers import initialization as init
 
+from .backbone import Backbone
 from .base import ImageClassifier
+from .fast import derived
 from .layers import Attention, Grid, resize_cells
 from .vit import HFViTConfig, HFViTModel
 
@@ -52,23 +54,26 @@ class SequenceProjection(nn.Module):
 
         A mean of n patches stands for n keys, hence a bias of log n.
         """
-        k, (rows, columns, *_) = self.bias.shape[1], self.grid
+        k, rows = self.bias.shape[1], self.grid.rows
         weight = torch.randn(k, self.grid.tokens) / self.grid.tokens
         bias = torch.zeros(k)
         if side := min(math.isqrt(k - 1), rows):
-            one_each = torch.eye(rows * columns).view(-1, rows, columns)
-            weight[: 1 + side**2] = torch.block_diag(
-                torch.ones(1, 1), F.adaptive_avg_pool2d(one_each, side).flatten(1).T
-            )
-            bias[1 : 1 + side**2] = math.log(rows * columns / side**2)
+            # Bands never overlap. The wider ones lie at the edges, away from most subjects.
+            wide = [min(2 * n, 2 * (side - n) - 1) < rows % side for n in range(side)]
+            bands = torch.block_diag(*(torch.ones(1, rows // side + extra) for extra in wide))
+            members = torch.block_diag(torch.ones(1, 1), torch.kron(bands, bands))
+            weight[: len(members)] = members / members.sum(1, keepdim=True)
+            bias[: len(members)] = members.sum(1).log()
         return weight, bias
 
-    def forward(self, grid: Grid) -> Shortening:
+    def _resized(self, grid: Grid) -> Tensor:
         weight = resize_cells(self.weight, self.grid, grid, "area")
-        if grid != self.grid:
-            # More cells share the same total, so that a mean stays a mean.
-            scale = (self.grid.tokens - 1) / (grid.tokens - 1)
-            weight = torch.cat([weight[..., :1], weight[..., 1:] * scale], dim=-1)
+        # More cells share the same total, so that a mean stays a mean.
+        scale = (self.grid.tokens - 1) / (grid.tokens - 1)
+        return torch.cat([weight[..., :1], weight[..., 1:] * scale], dim=-1)
+
+    def forward(self, grid: Grid) -> Shortening:
+        weight = derived(self, self.weight, grid, lambda: self._resized(grid))
         # A view of a parameter claims to need gradients even under no_grad, which would keep
         # attention off the fused kernel.
         return weight[0], weight[-1], self.bias.clone()
@@ -119,5 +124,10 @@ class HFLinformerModel(HFViTModel):
 
 
 class HFLinformerForImageClassification(ImageClassifier):
+    config_class: Any = HFLinformerConfig
+    encoder_class = HFLinformerModel
+
+
+class HFLinformerBackbone(Backbone):
     config_class: Any = HFLinformerConfig
     encoder_class = HFLinformerModel

@@ -1,6 +1,6 @@
 """The encoder loop, the pooling, the head and the loss, for every architecture."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -13,7 +13,7 @@ from transformers.utils import can_return_tuple
 
 from .config import BaseConfig
 from .fast import slice_size, with_stock_rounding
-from .layers import Block, Grid, Residual
+from .layers import Grid, Residual
 
 # A block's number, its tokens and the patches in each (None while all have one), to fewer of both.
 Merge = Callable[[int, Tensor, Tensor | None], tuple[Tensor, Tensor | None]]
@@ -31,7 +31,7 @@ class BaseModel(PreTrainedModel):
     accepts_loss_kwargs = False
 
     def _init_weights(self, module: nn.Module) -> None:
-        if isinstance(module, nn.LayerNorm):
+        if isinstance(module, nn.LayerNorm | nn.BatchNorm2d):
             super()._init_weights(module)
             return
         for name, parameter in module.named_parameters(recurse=False):
@@ -49,7 +49,7 @@ class Encoder(BaseModel):
     # Whether the blocks do without the grid, so that tokens may be merged.
     can_merge = False
 
-    def __init__(self, config: BaseConfig, blocks: list[Block]) -> None:
+    def __init__(self, config: BaseConfig, blocks: Sequence[nn.Module]) -> None:
         super().__init__(config)
         self.blocks: Any = nn.ModuleList(blocks)
         self.norm = nn.LayerNorm(config.block_widths[-1], config.layer_norm_eps)
@@ -89,8 +89,10 @@ class Encoder(BaseModel):
             patches = (tokens.float() if sizes is None else tokens * sizes)[:, grid.prefix :]
             return patches.sum(1) / (grid.tokens - grid.prefix)
 
-        parts = self.config.pooling.split("+")
-        return [tokens[:, 0].float() if part == "class" else mean() for part in parts]
+        return [
+            tokens[:, : grid.prefix].float().mean(1) if part == "class" else mean()
+            for part in self.config.pooling.split("+")
+        ]
 
     def _encode(
         self,
@@ -103,6 +105,8 @@ class Encoder(BaseModel):
         gradients_from: int | None = None,
     ) -> dict[str, Any]:
         tokens = F.dropout(self.embed(pixels, grids[0]), self.config.dropout, self.training)
+        if gradients_from == -1:
+            tokens = tokens.detach().requires_grad_()
         hidden_states, all_weights, pooled = [tokens], [], []
         sizes = None
         skips = pooled_only and self.config.pooling == "class" and not (attentions or states)
@@ -150,7 +154,8 @@ class Encoder(BaseModel):
             output_attentions: Return each block's attention weights.
             output_hidden_states: Return the embeddings and each block's output.
             pooled_only: Skip work that `pooler_output` does not depend on, and leave it in fp32.
-            gradients_from: Start the autograd graph at this block's output, even if frozen.
+            gradients_from: Start the autograd graph at this block's output, even if frozen; at -1,
+                the embeddings.
             merge: Called before each block to shorten the tokens, if `can_merge`.
         """
         if pixel_values.ndim != 4 or pixel_values.shape[1] != self.config.num_channels:

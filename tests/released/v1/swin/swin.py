@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from huggingface_hub.dataclasses import strict
 from torch import Tensor, nn
 
+from .backbone import Backbone
 from .base import Encoder, ImageClassifier
-from .config import BaseConfig
+from .config import PatchConfig
 from .fast import derived, linear, per_shape
 from .layers import Attention, Block, Grid, PatchEmbedding
 
@@ -18,7 +19,7 @@ MASKED = -1e4
 
 
 @strict
-class HFSwinConfig(BaseConfig):
+class HFSwinConfig(PatchConfig):
     """
     Args:
         embed_dim: The width of the first stage. Each later stage doubles it.
@@ -46,6 +47,10 @@ class HFSwinConfig(BaseConfig):
         return [stage for stage, depth in enumerate(self.depths) for _ in range(depth)]
 
     @property
+    def stage_ends(self) -> list[int]:
+        return [blocks - 1 for blocks in accumulate(self.depths)]
+
+    @property
     def block_widths(self) -> list[int]:
         return [self.embed_dim << stage for stage in self.block_stages]
 
@@ -65,9 +70,7 @@ class Windows(NamedTuple):
 
 
 @per_shape
-def cut_windows(grid: Grid, size: int, shifts: bool, device: torch.device) -> Windows:
-    side = min(size, grid.rows, grid.columns)
-    shift = side // 2 if shifts and min(grid.rows, grid.columns) > size else 0
+def cut_windows(grid: Grid, side: int, shift: int, device: torch.device) -> Windows:
     rows, columns = (-(-cells // side) * side for cells in grid[:2])
 
     def by_window(cells: Tensor) -> Tensor:
@@ -153,6 +156,8 @@ class PatchMerging(nn.Module):
 
 class HFSwinModel(Encoder):
     config_class: Any = HFSwinConfig
+    # Whether a grid no larger than a window gets a smaller, unshifted one in place of padding.
+    shrinks_windows = True
 
     def __init__(self, config: HFSwinConfig) -> None:
         if len(config.depths) != len(config.num_heads):
@@ -187,7 +192,10 @@ class HFSwinModel(Encoder):
 
     def context(self, index: int, grid: Grid) -> tuple[Grid, Windows]:
         shifts = self.config.shift_windows and self.is_odd[index]
-        return grid, cut_windows(grid, self.config.window_size, shifts, self.norm.weight.device)
+        side = self.config.window_size
+        if self.shrinks_windows and min(grid[:2]) <= side:
+            side, shifts = min(grid[:2]), False
+        return grid, cut_windows(grid, side, side // 2 * shifts, self.norm.weight.device)
 
     def groups(self, index: int, grid: Grid) -> Tensor:
         windows = self.context(index, grid)[1]
@@ -198,3 +206,13 @@ class HFSwinModel(Encoder):
 class HFSwinForImageClassification(ImageClassifier):
     config_class: Any = HFSwinConfig
     encoder_class = HFSwinModel
+
+
+class HFSwinBackbone(Backbone):
+    config_class: Any = HFSwinConfig
+    encoder_class = HFSwinModel
+    own_norms = True
+
+    def __init__(self, config: HFSwinConfig) -> None:
+        super().__init__(config)
+        self.encoder.shrinks_windows = False  # as in the stock backbone

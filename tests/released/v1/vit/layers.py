@@ -1,5 +1,6 @@
 """The one transformer block and its parts. Tokens are always [batch, tokens, width]."""
 
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -7,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from .config import BaseConfig
+from .config import BaseConfig, PatchConfig
 from .fast import linear, prefers_plain_attention, softmax_product
 
 
@@ -35,16 +36,27 @@ def resize_cells(values: Tensor, source: Grid, target: Grid, mode: str) -> Tenso
 
 
 class PatchEmbedding(nn.Module):
-    def __init__(self, config: BaseConfig, width: int) -> None:
+    def __init__(self, config: PatchConfig, width: int) -> None:
         super().__init__()
-        self.proj = nn.Conv2d(config.num_channels, width, config.patch_size, config.patch_size)
+        side, odd = divmod(config.patch_size, 2 ** len(config.conv_stem))
+        if odd:
+            raise ValueError("Each stage of conv_stem halves patch_size, which must stay whole.")
+        self.stem, channels = nn.Sequential(), config.num_channels
+        for wider, stride in product(config.conv_stem, (2, 1)):
+            convolution = nn.Conv2d(channels, wider, 3, stride, padding=1, bias=False)
+            self.stem.extend([convolution, nn.BatchNorm2d(wider), nn.ReLU(inplace=True)])
+            channels = wider
+        self.proj = nn.Conv2d(channels, width, side, side)
 
     def forward(self, pixels: Tensor, grid: Grid) -> Tensor:
-        right = max(0, grid.columns * grid.cell - pixels.shape[-1])
-        bottom = max(0, grid.rows * grid.cell - pixels.shape[-2])
+        right = grid.columns * grid.cell - pixels.shape[-1]
+        bottom = grid.rows * grid.cell - pixels.shape[-2]
         if right or bottom:
-            pixels = F.pad(pixels, (0, right, 0, bottom))
-        return self.proj(pixels.to(self.proj.weight.dtype)).flatten(2).transpose(1, 2)
+            pixels = F.pad(pixels, (0, right, 0, bottom))  # or cut, where negative
+        pixels = pixels.to(self.proj.weight.dtype)
+        if self.stem:
+            pixels = pixels.contiguous(memory_format=torch.channels_last)
+        return self.proj(self.stem(pixels)).flatten(2).transpose(1, 2)
 
 
 class Attention(nn.Module):

@@ -6,14 +6,15 @@ import torch
 from huggingface_hub.dataclasses import strict
 from torch import Tensor, nn
 
+from .backbone import Backbone
 from .base import Encoder, ImageClassifier
-from .config import BaseConfig
+from .config import PatchConfig
 from .fast import derived, per_shape
 from .layers import Attention, Block, Grid, PatchEmbedding, resize_cells
 
 
 @strict
-class HFViTConfig(BaseConfig):
+class HFViTConfig(PatchConfig):
     """
     Args:
         positions: A learned table, resampled for other image sizes, or fixed 2-D waves.
@@ -101,5 +102,10 @@ class HFViTModel(Encoder):
 
 
 class HFViTForImageClassification(ImageClassifier):
+    config_class: Any = HFViTConfig
+    encoder_class = HFViTModel
+
+
+class HFViTBackbone(Backbone):
     config_class: Any = HFViTConfig
     encoder_class = HFViTModel

@@ -1,0 +1,164 @@
+"""The one transformer block and its parts. Tokens are always [batch, tokens, width]."""
+
+from itertools import product
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from .config import BaseConfig, PatchConfig
+from .fast import linear, prefers_plain_attention, softmax_product
+
+
+class Grid(NamedTuple):
+    """How tokens lie on the image: `prefix` tokens with no place, then square cells row by row."""
+
+    rows: int
+    columns: int
+    cell: int
+    prefix: int = 0
+
+    @property
+    def tokens(self) -> int:
+        return self.prefix + self.rows * self.columns
+
+
+def resize_cells(values: Tensor, source: Grid, target: Grid, mode: str) -> Tensor:
+    """Resample [..., tokens] from one grid to another. Prefix tokens stay as they are."""
+    if source[:2] == target[:2]:
+        return values
+    cells = values[..., source.prefix :].reshape(1, -1, source.rows, source.columns)
+    cells = F.interpolate(cells.float(), (target.rows, target.columns), mode=mode)
+    cells = cells.reshape(*values.shape[:-1], -1).to(values.dtype)
+    return torch.cat([values[..., : source.prefix], cells], dim=-1)
+
+
+class PatchEmbedding(nn.Module):
+    def __init__(self, config: PatchConfig, width: int) -> None:
+        super().__init__()
+        side, odd = divmod(config.patch_size, 2 ** len(config.conv_stem))
+        if odd:
+            raise ValueError("Each stage of conv_stem halves patch_size, which must stay whole.")
+        self.stem, channels = nn.Sequential(), config.num_channels
+        for wider, stride in product(config.conv_stem, (2, 1)):
+            convolution = nn.Conv2d(channels, wider, 3, stride, padding=1, bias=False)
+            self.stem.extend([convolution, nn.BatchNorm2d(wider), nn.ReLU(inplace=True)])
+            channels = wider
+        self.proj = nn.Conv2d(channels, width, side, side)
+
+    def forward(self, pixels: Tensor, grid: Grid) -> Tensor:
+        right = grid.columns * grid.cell - pixels.shape[-1]
+        bottom = grid.rows * grid.cell - pixels.shape[-2]
+        if right or bottom:
+            pixels = F.pad(pixels, (0, right, 0, bottom))  # or cut, where negative
+        pixels = pixels.to(self.proj.weight.dtype)
+        if self.stem:
+            pixels = pixels.contiguous(memory_format=torch.channels_last)
+        return self.proj(self.stem(pixels)).flatten(2).transpose(1, 2)
+
+
+class Attention(nn.Module):
+    """Every token attends to every token.
+
+    Subclasses change `keys` (what is attended to) or `forward` (how tokens are grouped). Their
+    `context` is whatever the encoder's `context` method worked out for this block and image size.
+    """
+
+    def __init__(self, config: BaseConfig, width: int, heads: int) -> None:
+        super().__init__()
+        if width % heads:
+            raise ValueError(f"A width of {width} cannot be divided among {heads} heads.")
+        self.heads = heads
+        self.dropout = config.attention_dropout
+        self.qkv = nn.Linear(width, 3 * width, bias=config.qkv_bias)
+        self.proj = nn.Linear(width, width)
+
+    def keys(
+        self, key: Tensor, value: Tensor, context: Any
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The keys and values to attend to, and a bias on the scores: here, the context."""
+        return key, value, context
+
+    def sources(self, weights: Tensor, share: Tensor, context: Any) -> Tensor:
+        """Where the tokens in `share` [tokens] look, head by head: [heads, tokens].
+
+        `weights` is this block's entry in `attentions` for a single image.
+        """
+        return share @ weights[0]
+
+    def forward(
+        self, x: Tensor, context: Any, keep_weights: bool, first_only: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        qkv = linear(self.qkv, x).unflatten(-1, (3, self.heads, -1))
+        query, key, value = (part.transpose(1, 2) for part in qkv.unbind(2))
+        if first_only:
+            query = query[:, :, :1]
+        key, value, bias = self.keys(key, value, context)
+        bias = bias if bias is None else bias.to(query.dtype)
+        dropout = self.dropout if self.training else 0.0
+        weights = None
+        if keep_weights:
+            weights = attention_scores(query, key, bias).softmax(-1)
+            x = F.dropout(weights, dropout) @ value
+        elif prefers_plain_attention(query, key) and not dropout:
+            x = softmax_product(attention_scores(query, key, bias), value)
+        else:
+            x = F.scaled_dot_product_attention(query, key, value, bias, dropout)
+        return linear(self.proj, x.transpose(1, 2).flatten(2)), weights
+
+
+def attention_scores(query: Tensor, key: Tensor, bias: Tensor | None) -> Tensor:
+    query = query.clone(memory_format=torch.contiguous_format).mul_(query.shape[-1] ** -0.5)
+    scores = query @ key.contiguous().mT
+    return scores if bias is None else scores.add_(bias)
+
+
+class Mlp(nn.Module):
+    def __init__(self, config: BaseConfig, width: int) -> None:
+        super().__init__()
+        self.fc1 = nn.Linear(width, round(width * config.mlp_ratio))
+        self.fc2 = nn.Linear(self.fc1.out_features, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(self.fc2, linear(self.fc1, x, gelu=True))
+
+
+class Residual(nn.Module):
+    """Adds a branch to the tokens, with dropout, stochastic depth and a learned gain."""
+
+    def __init__(self, config: BaseConfig, width: int, drop_path: float) -> None:
+        super().__init__()
+        self.dropout = config.dropout
+        self.drop_path = drop_path
+        self.gain = None if config.layer_scale is None else nn.Parameter(torch.empty(width))
+
+    def forward(self, x: Tensor, branch: Tensor) -> Tensor:
+        if self.training and self.dropout:
+            branch = F.dropout(branch, self.dropout)
+        if self.training and self.drop_path:
+            branch = branch * F.dropout(torch.ones_like(branch[:, :1, :1]), self.drop_path)
+        return x + (branch if self.gain is None else branch * self.gain)
+
+
+class Block(GradientCheckpointingLayer):
+    """A pre-norm block around the attention that it is handed."""
+
+    def __init__(self, config: BaseConfig, index: int, attention: Attention) -> None:
+        super().__init__()
+        width = config.block_widths[index]
+        drop_path = config.drop_path_rate * index / max(1, len(config.block_widths) - 1)
+        self.norm1 = nn.LayerNorm(width, config.layer_norm_eps)
+        self.attn = attention
+        self.add1 = Residual(config, width, drop_path)
+        self.norm2 = nn.LayerNorm(width, config.layer_norm_eps)
+        self.mlp = Mlp(config, width)
+        self.add2 = Residual(config, width, drop_path)
+
+    def forward(
+        self, x: Tensor, context: Any, keep_weights: bool = False, first_only: bool = False
+    ) -> tuple[Tensor, Tensor | None]:
+        attended, weights = self.attn(self.norm1(x), context, keep_weights, first_only)
+        x = self.add1(x[:, :1] if first_only else x, attended)
+        return self.add2(x, self.mlp(self.norm2(x))), weights

@@ -1,0 +1,105 @@
+"""The settings that every architecture shares."""
+
+from typing import Any, ClassVar, Literal, Self
+
+from huggingface_hub.dataclasses import strict
+from transformers import PreTrainedConfig
+from transformers.backbone_utils import BackboneConfigMixin
+
+FORMAT_VERSION = 1
+
+
+@strict
+class BaseConfig(PreTrainedConfig):
+    """
+    Args:
+        image_size: The side that learned positions are stored for. Any other size works too.
+        layer_scale: Starting value of a learned gain on each residual branch; None for no gain.
+        drop_path_rate: Stochastic depth of the last block. It rises linearly from zero.
+        pooling: What the head reads: the class token, the mean patch token, or both. Several
+            class tokens are averaged.
+        extra_pooled_blocks: Earlier blocks, counted from 0, whose output the head reads as well.
+        tanh_pooler: Pass the pooled features through a dense layer and tanh, as the first ViTs did.
+        stock_rounding: Compute the bare encoder's fp32 tokens with PyTorch's default kernels, for
+            weights that amplify a faster kernel's different rounding past 1e-4, as DINOv2's do.
+    """
+
+    _auto_class = "AutoConfig"
+    presets: ClassVar[dict[str, dict[str, Any]]] = {}
+
+    format_version: int = FORMAT_VERSION
+    image_size: int = 224
+    num_channels: int = 3
+    mlp_ratio: float | int = 4.0
+    qkv_bias: bool = True
+    layer_norm_eps: float = 1e-6
+    layer_scale: float | int | None = None
+    dropout: float | int = 0.0
+    attention_dropout: float | int = 0.0
+    drop_path_rate: float | int = 0.0
+    pooling: Literal["class", "mean", "class+mean"] = "class"
+    extra_pooled_blocks: list[int] | tuple[int, ...] = ()
+    tanh_pooler: bool = False
+    stock_rounding: bool = False
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        if self.format_version > FORMAT_VERSION:
+            raise ValueError(
+                f"This model has format version {self.format_version}, and this hf-vit reads up "
+                f"to version {FORMAT_VERSION}. Upgrade hf-vit."
+            )
+        super().__post_init__(**kwargs)
+        # transformers would write only the entry of the object being saved.
+        module = type(self).__module__.rpartition(".")[2]
+        stem = f"{module}.{type(self).__name__.removesuffix('Config')}"
+        self.auto_map = {
+            "AutoConfig": f"{stem}Config",
+            "AutoModel": f"{stem}Model",
+            "AutoModelForImageClassification": f"{stem}ForImageClassification",
+        }
+
+    @classmethod
+    def from_preset(cls, name: str, **changes: Any) -> Self:
+        """One of the published sizes, such as "B", with any field changed."""
+        for preset, fields in cls.presets.items():
+            if preset.lower() == name.lower():
+                return cls(**{**fields, **changes})
+        raise ValueError(f"Unknown preset {name!r}. Choose from {', '.join(cls.presets)}.")
+
+    @property
+    def block_widths(self) -> list[int]:
+        """The width of the tokens in each block."""
+        raise NotImplementedError
+
+    @property
+    def pooled_size(self) -> int:
+        """The width of `pooler_output`."""
+        width = sum(self.block_widths[index] for index in (*self.extra_pooled_blocks, -1))
+        return width * len(self.pooling.split("+"))
+
+
+@strict
+class PatchConfig(BackboneConfigMixin, BaseConfig):
+    """For the architectures that cut the image into patches. They serve as backbones too.
+
+    Args:
+        conv_stem: Makes a hybrid. For each of these widths, two 3×3 convolutions halve the image,
+            before the patch projection takes what is left of each patch.
+        out_features, out_indices: A backbone's maps, of "stem", "stage1", "stage2" and so on.
+    """
+
+    patch_size: int = 16
+    conv_stem: list[int] | tuple[int, ...] = ()
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        features, indices = kwargs.pop("out_features", None), kwargs.pop("out_indices", None)
+        super().__post_init__(**kwargs)
+        self.stage_names = ["stem", *(f"stage{n + 1}" for n in range(len(self.stage_ends)))]
+        self.set_output_features_output_indices(features, indices)
+        stem = self.auto_map["AutoModel"].removesuffix("Model")
+        self.auto_map["AutoBackbone"] = f"{stem}Backbone"
+
+    @property
+    def stage_ends(self) -> list[int]:
+        """The last block of each stage."""
+        return list(range(len(self.block_widths)))

@@ -1,0 +1,169 @@
+"""Faster ways to the same numbers. Each steps aside under compilation, export and tracing."""
+
+from collections.abc import Callable, Hashable
+from contextvars import ContextVar
+from functools import lru_cache, wraps
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+T = TypeVar("T")
+
+_ONEDNN = torch.backends.mkldnn.is_available() and "AVX" in torch.backends.cpu.get_cpu_capability()
+CPU_HAS_BF16 = _ONEDNN and torch.cpu._is_avx512_bf16_supported()
+_ONEDNN_DTYPES = (torch.float32, torch.bfloat16) if CPU_HAS_BF16 else (torch.float32,)
+
+# Token values in one slice of a batch. Larger activations fall out of the CPU's caches, and the
+# allocator takes their pages anew from the system at every layer.
+_SLICE_VALUES = 1_300_000
+# Past this many scores a head, the fused kernel's tiling beats two whole matrix products.
+_SHORT_ATTENTION = 400 * 400
+
+# Kept outside the modules, so that copying, pickling and saving never see it.
+_derived: WeakKeyDictionary[nn.Module, tuple[Hashable, Tensor, Tensor]] = WeakKeyDictionary()
+_dtypes: ContextVar[tuple[torch.dtype, ...]] = ContextVar("dtypes", default=_ONEDNN_DTYPES)
+
+
+def _eager() -> bool:
+    return not (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
+def _eager_cpu(x: Tensor) -> bool:
+    return _eager() and x.is_cpu and type(x) in (Tensor, nn.Parameter)
+
+
+def _needs_grad(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def per_shape(function: Callable[..., T]) -> Callable[..., T]:
+    """Remember a function of shapes and devices alone."""
+    # Tensors made in inference mode could not take part in a later backward pass.
+    remembered = lru_cache(maxsize=64)(torch.inference_mode(False)(function))
+
+    @wraps(function)
+    def choose(*args: Hashable) -> T:
+        return remembered(*args) if _eager() else function(*args)
+
+    return choose
+
+
+def derived(owner: nn.Module, weight: Tensor, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
+    """`make()`, a function of `weight` and `key`, remembered until either changes."""
+    if not _eager_cpu(weight) or _needs_grad(weight):
+        return make()
+    # Writes through `.data`, as in LoRA merging and weight averaging, leave the version counter
+    # alone, so a sample of the values is compared too.
+    sample = weight.reshape(-1)[:: weight.numel() // 128 | 1]
+    stamp = (key, weight.data_ptr(), weight.dtype, weight.is_inference() or weight._version)
+    entry = _derived.get(owner)
+    if entry is None or entry[0] != stamp or not torch.equal(entry[1], sample):
+        with torch.inference_mode(False), torch.no_grad():
+            entry = _derived[owner] = (stamp, sample.clone(), make())
+    return entry[2]
+
+
+def slice_size(pixels: Tensor, token_values: int) -> int | None:
+    """How many images to run at a time, or None to run the batch whole."""
+    if not _eager_cpu(pixels) or torch.is_grad_enabled():
+        return None
+    size = max(1, _SLICE_VALUES // token_values)
+    return size if size < len(pixels) else None
+
+
+def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool = False) -> Tensor:
+    activation: tuple[str, list[float], str] = ("gelu", [], "none") if gelu else ("none", [], "")
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, *activation)
+
+
+class _Product(torch.autograd.Function):
+    """`F.linear` on oneDNN, whose fp32 kernels are twice as fast as MKL's on AMD processors."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        return _onednn(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        for_x, for_weight, for_bias = ctx.needs_input_grad
+        rows = grad.flatten(0, -2)
+        weight_grad = None
+        if for_weight:
+            # The left operand is copied to transpose it, so it should be the narrower one.
+            x = x.flatten(0, -2)
+            if x.shape[1] < rows.shape[1]:
+                weight_grad = _Product.apply(x.T, rows.T, None).T
+            else:
+                weight_grad = _Product.apply(rows.T, x.T, None)
+        x_grad = _Product.apply(grad, weight.T, None) if for_x else None
+        return x_grad, weight_grad, rows.sum(0) if for_bias else None
+
+
+def _is_plain(layer: nn.Module) -> bool:
+    """Whether calling `layer` is `F.linear` and no more: no adapter, quantization or hook."""
+    return (
+        type(layer) is nn.Linear
+        and type(layer.weight) is nn.Parameter
+        and "forward" not in vars(layer)
+        and not (layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks)
+    )
+
+
+def linear(layer: nn.Linear, x: Tensor, gelu: bool = False) -> Tensor:
+    """`layer(x)`, then GELU if asked, by the fastest matrix path there is."""
+    if _ONEDNN and _eager_cpu(x) and torch.backends.mkldnn.enabled and _is_plain(layer):
+        weight, bias = layer.weight, layer.bias
+        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
+        usable = dtype in _dtypes.get() and weight.dtype in (dtype, torch.float32)
+        if usable and not _needs_grad(x, weight, bias):
+            pack = torch.ops.mkldnn._reorder_linear_weight
+            packed = derived(layer, weight, dtype, lambda: pack(weight.to(dtype), None))
+            return _onednn(x.to(dtype), packed, bias if bias is None else bias.to(dtype), gelu)
+        x = _Product.apply(x, weight, bias) if usable and dtype == torch.float32 else layer(x)
+    else:
+        x = layer(x)
+    return F.gelu(x) if gelu else x
+
+
+def with_stock_rounding(run: Callable[[], T]) -> T:
+    """Call `run` with fp32 products left to PyTorch, in this thread only."""
+    if not _eager():
+        return run()
+    previous = _dtypes.set(_ONEDNN_DTYPES[1:])
+    try:
+        return run()
+    finally:
+        _dtypes.reset(previous)
+
+
+def prefers_plain_attention(query: Tensor, key: Tensor) -> bool:
+    """Whether two matrix products beat the fused kernel, which is slow in bf16 on a CPU."""
+    return (
+        CPU_HAS_BF16
+        and _eager_cpu(query)
+        and query.dtype == torch.bfloat16
+        and query.numel() > 0
+        and query.shape[-2] * key.shape[-2] <= _SHORT_ATTENTION
+    )
+
+
+def softmax_product(scores: Tensor, value: Tensor) -> Tensor:
+    """`scores.softmax(-1) @ value`, for where `prefers_plain_attention` holds."""
+    if not _needs_grad(scores, value):
+        # Most of a softmax's time goes into each row's maximum, which only guards the range.
+        # bf16 has the range of fp32, so it is cheaper to check afterwards.
+        weights = scores.exp()
+        totals = weights.sum(-1, keepdim=True)
+        lowest, highest = totals.aminmax()
+        if lowest > 1e-30 and highest < 1e30:
+            return (weights @ value).div_(totals)
+    return scores.softmax(-1) @ value

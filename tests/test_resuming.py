@@ -1,0 +1,121 @@
+import errno
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from helpers import (
+    QUICK,
+    ROOT,
+    class_folders,
+    flags,
+    picture,
+    python,
+    weights,
+)
+
+from hf_vit import finetune
+from hf_vit.train import features
+
+KILLED_IN_MID_SAVE = """
+import os, signal, sys, transformers
+from hf_vit.cli import main
+
+save = transformers.Trainer._save_rng_state
+def die(self, folder):
+    if self.state.global_step == 8:
+        os.kill(os.getpid(), signal.SIGKILL)
+    save(self, folder)
+transformers.Trainer._save_rng_state = die
+main(sys.argv[1:])
+"""
+
+
+def test_killed_and_resumed_equals_uninterrupted(cli, tiny, colours, tmp_path):
+    options = flags(
+        **QUICK,
+        model=tiny["swin"],
+        save_steps=4,
+        drop_path_rate=0.2,
+        muon=True,
+        mixup=0.2,
+        trivial_augment=True,
+    )
+    command = ["train", str(colours), *options, "--out", str(tmp_path / "killed")]
+    assert subprocess.run([sys.executable, "-c", KILLED_IN_MID_SAVE, *command]).returncode == -9
+    assert not (tmp_path / "killed").exists()
+    assert "Resuming from checkpoint-4" in cli(*command).err
+    cli(*command[:-1], tmp_path / "whole")
+    torch.testing.assert_close(
+        weights(tmp_path / "killed"), weights(tmp_path / "whole"), atol=0, rtol=0
+    )
+
+
+def test_a_full_disk_leaves_a_checkpoint_for_the_same_run_alone(cli, tiny, tmp_path, monkeypatch):
+    data, save = class_folders(tmp_path / "data", 16), torch.save
+
+    def save_until_full(content, file):
+        if "checkpoint-8" in str(file):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        save(content, file)
+
+    command = [
+        "train",
+        data,
+        *flags(**QUICK, model=tiny["vit"], save_steps=4),
+        "--out",
+        tmp_path / "m",
+        "--overwrite",
+    ]
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "save", save_until_full)
+        assert "No space left" in cli(*command).err
+    assert "Resuming" not in cli(*command, "--flips", "all").err
+    original = (data / "red/0.png").read_bytes()
+    picture().save(data / "red/0.png")
+    assert "Resuming" not in cli(*command).err
+    (data / "red/0.png").write_bytes(original)
+    assert "Resuming from checkpoint-4" in cli(*command).err
+
+
+def test_the_feature_pass_resumes(tiny, tmp_path, monkeypatch):
+    data, options = class_folders(tmp_path / "data", 100), {"model": tiny["vit"], "effort": "fast"}
+    monkeypatch.setattr(features, "BATCHES_A_WRITE", 1)
+    whole, batches, seen = finetune(data, tmp_path / "whole", **options), features.pixel_batches, []
+
+    def stop_once(*arguments):
+        for batch in batches(*arguments):
+            seen.append(len(batch.pixels))
+            if len(seen) == 2:
+                raise KeyboardInterrupt
+            yield batch
+
+    monkeypatch.setattr(features, "pixel_batches", stop_once)
+    with pytest.raises(KeyboardInterrupt):
+        finetune(data, tmp_path / "m", **options)
+    torch.testing.assert_close(weights(finetune(data, tmp_path / "m", **options)), weights(whole))
+    assert seen == [128, 128, 128, 44]
+
+
+@pytest.mark.parametrize("effort", ["fast", "balanced", "full"])
+def test_two_ranks_form_one_run(effort, tiny, tmp_path):
+    class_folders(tmp_path / "data/train", 48)
+    class_folders(tmp_path / "data/val", 3, seed=1)
+    options = {"model": tiny["vit"], "effort": effort, "dtype": "float32", "device": "cpu"}
+    if effort != "fast":
+        options |= {"max_steps": 4, "optim": "sgd", "lr": 0.02}
+    launch = [
+        "-m",
+        "accelerate.commands.launch",
+        "--multi_gpu",
+        "--num_processes",
+        2,
+    ]
+    script = [ROOT / "training/finetune.py", tmp_path / "data", "--out", tmp_path / "two", "--json"]
+    done = python(*launch, *script, *flags(**options))
+    assert json.loads(done.stdout)["images"] == 9
+    one = finetune(
+        tmp_path / "data", tmp_path / "one", **options, batch_size=None if effort == "fast" else 32
+    )
+    torch.testing.assert_close(weights(tmp_path / "two"), weights(one), atol=2e-3, rtol=2e-2)

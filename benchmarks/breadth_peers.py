@@ -54,7 +54,7 @@ def explain(case: Any, out: str | None = None) -> None:
     with GradCAM(Logits(model), [layer], as_image) as cam:
         for number, file in enumerate(case.few):
             image = transformers.image_utils.load_image(str(file))
-            cells = cam(processor(image, return_tensors="pt").pixel_values)[0]
+            cells = cam(processor(image, return_tensors="pt").pixel_values, None)[0]
             heat = np.asarray(Image.fromarray(cells).resize(image.size)).clip(0, 1)
             overlay = show_cam_on_image(np.float32(image) / 255, heat, use_rgb=True)
             if out:

@@ -57,7 +57,9 @@ def grad_cam(name: str, pixels: torch.Tensor) -> list[np.ndarray]:
 
     with GradCAM(Logits(classifier.model), [layer], as_image) as cam:
         return [
-            m for part in pixels.split(8) for m in cam(classifier.preprocessing.normalize(part))
+            m
+            for part in pixels.split(8)
+            for m in cam(classifier.preprocessing.normalize(part), None)
         ]
 
 

@@ -82,6 +82,16 @@ def test_only_shifted_windows_reach_their_neighbours(shift):
     assert bool(x.grad[..., 16:, 16:].any()) == shift
 
 
+def test_a_shrunk_swin_is_one_with_smaller_windows():
+    encoder, x = tiny_model("swin").encoder, pixels(1, 3, 24, 24)
+    with torch.no_grad():
+        sides = [
+            each(x, output_attentions=True).attentions[0].shape
+            for each in (encoder, encoder.shrunk(0.75), encoder)
+        ]
+    assert sides == [(4, 1, 16, 16), (4, 1, 9, 9), (4, 1, 16, 16)]
+
+
 def test_sincos_positions_tell_places_apart():
     model, x = tiny_model("vit", positions="sincos", pooling="mean"), pixels(1, 3, 32, 48)
     assert model.encoder.pos_embed is None

@@ -67,6 +67,7 @@ class Cascade:
         """Pooled features of a uint8 batch."""
         encoder = self.int8 if form.int8 and self.int8 else self.model.encoder
         if pixels.shape[-2:] != form.size:
+            encoder = encoder.shrunk(form.size[0] / pixels.shape[-2])
             pixels = pixels if pixels.is_cpu else pixels.float()
             pixels = F.interpolate(pixels, form.size, mode="bicubic", antialias=True)
         merge = Merging(form.merging, encoder.blocks) if form.merging else None

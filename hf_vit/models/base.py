@@ -76,6 +76,10 @@ class Encoder(BaseModel):
         """A number for each token of block `index`. Only tokens with the same number meet."""
         return torch.zeros(grid.tokens, dtype=torch.long)
 
+    def shrunk(self, scale: float) -> "Encoder":
+        """The same weights, arranged for images of `scale` times the side they were trained at."""
+        return self
+
     def depth_of(self, parameter: str) -> int:
         """The number of the block, from 1, that a parameter serves. Embeddings have 0."""
         owner, _, rest = parameter.partition(".")

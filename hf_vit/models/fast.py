@@ -21,9 +21,12 @@ _ONEDNN_DTYPES = (torch.float32, torch.bfloat16) if CPU_HAS_BF16 else (torch.flo
 _SLICE_VALUES = 1_300_000
 # Past this many scores a head, the fused kernel's tiling beats two whole matrix products.
 _SHORT_ATTENTION = 400 * 400
+# Enough for a model that alternates between two image sizes.
+_KEYS_KEPT = 2
 
 # Kept outside the modules, so that copying, pickling and saving never see it.
-_derived: WeakKeyDictionary[nn.Module, tuple[Hashable, Tensor, Tensor]] = WeakKeyDictionary()
+_derived: WeakKeyDictionary[nn.Module, tuple[Hashable, Tensor, dict[Hashable, Tensor]]]
+_derived = WeakKeyDictionary()
 _dtypes: ContextVar[tuple[torch.dtype, ...]] = ContextVar("dtypes", default=_ONEDNN_DTYPES)
 
 
@@ -62,12 +65,15 @@ def derived(owner: nn.Module, weight: Tensor, key: Hashable, make: Callable[[], 
     # Writes through `.data`, as in LoRA merging and weight averaging, leave the version counter
     # alone, so a sample of the values is compared too.
     sample = weight.reshape(-1)[:: weight.numel() // 128 | 1]
-    stamp = (key, weight.data_ptr(), weight.dtype, weight.is_inference() or weight._version)
+    stamp = (weight.data_ptr(), weight.dtype, weight.is_inference() or weight._version)
     entry = _derived.get(owner)
-    if entry is None or entry[0] != stamp or not torch.equal(entry[1], sample):
+    fresh = entry is not None and entry[0] == stamp and torch.equal(entry[1], sample)
+    known = entry[2] if entry and fresh else {}
+    if key not in known:
         with torch.inference_mode(False), torch.no_grad():
-            entry = _derived[owner] = (stamp, sample.clone(), make())
-    return entry[2]
+            known = dict([*known.items(), (key, make())][-_KEYS_KEPT:])
+            _derived[owner] = (stamp, sample.clone(), known)
+    return known[key]
 
 
 def slice_size(pixels: Tensor, token_values: int) -> int | None:

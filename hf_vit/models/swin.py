@@ -1,5 +1,6 @@
 """The Swin Transformer (Liu et al., arXiv 2103.14030): attention within shifting windows."""
 
+import copy
 from itertools import accumulate
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -112,9 +113,8 @@ class WindowAttention(Attention):
         self, key: Tensor, value: Tensor, context: tuple[Grid, Windows]
     ) -> tuple[Tensor, Tensor, Tensor]:
         grid, windows = context
-        bias = derived(
-            self, self.position_bias, (grid, key.dtype), lambda: self._bias(windows, key.dtype)
-        )
+        shape = (grid, windows.side, key.dtype)
+        bias = derived(self, self.position_bias, shape, lambda: self._bias(windows, key.dtype))
         if windows.shifted:
             # The fused kernel takes four dimensions, so each image gets its own copy.
             bias = bias.expand(key.shape[0] // bias.shape[0], *bias.shape).flatten(0, 1)
@@ -177,6 +177,7 @@ class HFSwinModel(Encoder):
                 for index in accumulate(config.depths[:-1])
             }
         )
+        self.window_side = config.window_size
         self.is_odd = [place % 2 == 1 for depth in config.depths for place in range(depth)]
         self.post_init()
 
@@ -192,10 +193,16 @@ class HFSwinModel(Encoder):
 
     def context(self, index: int, grid: Grid) -> tuple[Grid, Windows]:
         shifts = self.config.shift_windows and self.is_odd[index]
-        side = self.config.window_size
+        side = self.window_side
         if self.shrinks_windows and min(grid[:2]) <= side:
             side, shifts = min(grid[:2]), False
         return grid, cut_windows(grid, side, side // 2 * shifts, self.norm.weight.device)
+
+    def shrunk(self, scale: float) -> Encoder:
+        """Windows shrink too, so that they cover what they did and need no padding."""
+        twin = copy.copy(self)
+        twin.window_side = max(2, round(self.window_side * scale))
+        return twin
 
     def groups(self, index: int, grid: Grid) -> Tensor:
         windows = self.context(index, grid)[1]

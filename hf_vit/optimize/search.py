@@ -10,6 +10,8 @@ from hf_vit.inference.cascade import Stage, margins
 
 # The search picks whatever was luckiest on its images, so it may spend only part of the budget.
 SPENDABLE = 0.7
+# A smaller saving of time is not worth any risk, and is lost as soon as the images are harder.
+LEAST_SAVING = 0.15
 
 
 @dataclass
@@ -92,7 +94,8 @@ def plans(trials: list[Trial], judge: Judge, budget: float) -> list[Plan]:
         pairs([original], 0, 0.5),
         [],
     ]
-    return [min([alone[0], *level], key=lambda plan: plan.seconds) for level in levels]
+    fastest = (min([alone[0], *level], key=lambda plan: plan.seconds) for level in levels)
+    return [p if p.seconds < (1 - LEAST_SAVING) * original.seconds else alone[0] for p in fastest]
 
 
 def _pair(

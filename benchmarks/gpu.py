@@ -61,8 +61,8 @@ def matrix_peak() -> float:
     return 2 * side**3 / seconds(lambda: matrix @ matrix.T)
 
 
-def parity(checkpoints: dict[str, Path], photo: Path) -> None:
-    torch.backends.cudnn.allow_tf32 = False
+def parity(checkpoints: dict[str, Path], photo: Path) -> float:
+    torch.backends.cudnn.allow_tf32, worst = False, 0.0
     header(["Model", "fp32 logits, off by", f"{DTYPE}, off by", "Forward, ms", "Explained, ms"])
     for title, folder in checkpoints.items():
         ours = Classifier.from_pretrained(folder)
@@ -71,16 +71,18 @@ def parity(checkpoints: dict[str, Path], photo: Path) -> None:
         wanted = stock(ours.preprocessing.normalize(pixels)).logits
         exact = Classifier.from_pretrained(folder, dtype="float32")
         errors = [(each.logits(pixels) - wanted).abs().max().item() for each in (exact, ours)]
-        if errors[0] > 1e-4:
-            sys.exit(f"{title} is {errors[0]:.1e} off in fp32.")
+        worst = max(worst, errors[0])
         times = (seconds(lambda run=run: run(photo)) for run in (ours.probabilities, ours.explain))
         row(title, *(f"{each:.1e}" for each in errors), *(f"{1000 * each:.0f}" for each in times))
     torch.backends.cudnn.allow_tf32 = True
+    return worst
 
 
 def from_files(folder: Path, table: Path, files: list[str]) -> None:
+    print("\nhf-vit holds out 15% of the training images, and its times include its report.")
     header(["ViT-B/16 from JPEG files", "Seconds", "Against the peer"])
     work = table.parent
+    images_a_second(AutoModelForImageClassification.from_pretrained(folder), True, False)  # warm-up
     peer = once(stock_recipe.main, str(table), "2e-5", str(work / "stock"), str(folder))
     row("stock Trainer, 3 epochs", f"{peer:.1f}", "")
     for effort in ("fast", "balanced", "full"):
@@ -134,17 +136,21 @@ def from_tensors(checkpoints: dict[str, Path]) -> None:
         work[title] = counter.get_total_flops()
     print(f"\nImages/s, and the stock model's work as a share of {peak / 1e12:.2f} TFLOP/s.")
     header(["Model", "Mode", "Library", "Inference", "Training"])
-    for compiled in (False, True):
-        for title, folder in checkpoints.items():
-            for library, make in models_of(title, folder).items():
-                cells = []
-                for training, passes in ((False, 1), (True, 3)):
-                    if compiled and time.perf_counter() - STARTED > LAST_COMPILE_BY:
-                        cells.append("out of time")
-                        continue
-                    speed = images_a_second(make(), training, compiled)
-                    cells.append(f"{speed:.0f} ({speed * passes * work[title] / peak:.0%})")
-                row(title, "compiled" if compiled else "eager", library, *cells)
+    jobs = [
+        (compiled, library, title, make)
+        for compiled in (False, True)
+        for title, folder in checkpoints.items()
+        for library, make in models_of(title, folder).items()
+    ]
+    for compiled, library, title, make in sorted(jobs, key=lambda job: job[:2]):
+        cells = []
+        for training, passes in ((False, 1), (True, 3)):
+            if compiled and time.perf_counter() - STARTED > LAST_COMPILE_BY:
+                cells.append("out of time")
+                continue
+            speed = images_a_second(make(), training, compiled)
+            cells.append(f"{speed:.0f} ({speed * passes * work[title] / peak:.0%})")
+        row(title, "compiled" if compiled else "eager", library, *cells)
 
 
 def main(scratch: Path) -> None:
@@ -156,10 +162,12 @@ def main(scratch: Path) -> None:
         title: make_checkpoint(scratch / kind, kind, 224, num_labels=1000, **config)
         for title, (kind, config, *_) in DESIGNS.items()
     }
-    parity(checkpoints, Path(files[0]))
+    worst = parity(checkpoints, Path(files[0]))
     from_files(checkpoints["ViT-B/16"], table, files)
     from_tensors(checkpoints)
     print(f"\nDone in {time.perf_counter() - STARTED:.0f} s.")
+    if worst > 1e-4:
+        sys.exit("The fp32 logits do not match transformers'.")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import COLOURS, DESIGNS, DEVICES, picture
+from helpers import COLOURS, DESIGNS, DEVICES, metrics, picture
 
 from hf_vit import Classifier, finetune
 from hf_vit.inference.classifier import METHODS
@@ -33,6 +33,7 @@ def test_mixed_precision_learns(muon, dtype, device, tiny, colours, tmp_path):
     out = finetune(colours, tmp_path / "m", model=tiny["hybrid"], **options)
     answers = Classifier.from_pretrained(out, device=device).predict(PHOTOS)
     assert [answer[0]["label"] for answer in answers] == list(COLOURS)
+    assert metrics(out)["training"].items() >= {"device": device, "precision": dtype}.items()
 
 
 @pytest.mark.parametrize("design", DESIGNS)

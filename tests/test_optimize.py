@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import class_folders, picture, tiny_model
+from helpers import DESIGNS, class_folders, picture, tiny_model
 from transformers import AutoModelForImageClassification
 
 from hf_vit import Classifier
@@ -29,6 +29,13 @@ def test_the_result_works_everywhere(cli, trained, colours, tmp_path):
     plan = json.loads((tmp_path / "m/optimized.json").read_text())
     (tmp_path / "m/optimized.json").write_text(json.dumps(plan | {"format_version": 9}))
     assert "Upgrade" in cli("predict", tmp_path / "m", colours).err
+
+
+@pytest.mark.parametrize("design", DESIGNS)
+def test_every_design_can_be_optimized(design, cli, tiny, colours, tmp_path):
+    facts = cli("optimize", tiny[design], "--data", colours, "--out", tmp_path / "m", "--json").json
+    assert len(facts["tried"]) > 1 and facts["drop"] <= 1
+    assert Classifier.from_pretrained(tmp_path / "m").probabilities(picture()).shape == (1, 3)
 
 
 def test_without_labels_it_measures_agreement(cli, trained, colours, tmp_path):

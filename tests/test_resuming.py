@@ -32,10 +32,12 @@ main(sys.argv[1:])
 """
 
 
-def test_killed_and_resumed_equals_uninterrupted(cli, tiny, colours, tmp_path):
+@pytest.mark.parametrize("design", ["swin", "new hybrid"])
+def test_killed_and_resumed_equals_uninterrupted(design, cli, tiny, colours, tmp_path):
+    start = {"model": tiny["swin"]} if design == "swin" else {"recipe": "scratch", "image_size": 16}
     options = flags(
         **QUICK,
-        model=tiny["swin"],
+        **start,
         save_steps=4,
         drop_path_rate=0.2,
         muon=True,

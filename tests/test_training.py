@@ -1,5 +1,6 @@
 import copy
 import json
+import shutil
 
 import datasets
 import numpy as np
@@ -16,6 +17,7 @@ from helpers import (
     flags,
     metrics,
     picture,
+    stock_checkpoint,
     weights,
 )
 from PIL import Image
@@ -23,6 +25,7 @@ from sklearn.linear_model import LogisticRegression
 
 from hf_vit import Classifier, HfVitError, finetune
 from hf_vit.data.augment import DRAWS, Augmentation
+from hf_vit.train import trainer
 from hf_vit.train.head import Problem, Targets, calibrate
 from hf_vit.train.muon import Muon
 from hf_vit.train.recipe import resolve
@@ -224,3 +227,25 @@ def test_muon_steps_as_pytorchs_does_and_leaves_the_rest_to_adamw():
             optimizer.zero_grad()
     assert (ours.weight - theirs.weight).norm() < 0.05 * (theirs.weight - start).norm()
     torch.testing.assert_close(ours.bias, theirs.bias, atol=1e-4, rtol=0)
+
+
+def test_a_resnets_new_modules_are_always_tuned(cli, colours, tmp_path):
+    stock_checkpoint("resnet", tmp_path / "resnet")
+    command = ["train", colours, "--model", tmp_path / "resnet", "--out"]
+    assert "new modules random" in cli(*command, tmp_path / "lora", "--lora-rank", 2).err
+    assert "Accuracy" in str(cli(*command, tmp_path / "balanced", "--json").json["curves"][1])
+    assert cli(*command, tmp_path / "full", "--effort", "full", "--epochs", 1).status == 0
+    assert not load_model(tmp_path / "full").model.config.partly_new
+
+
+def test_workers_decode_from_a_zip_what_is_not_kept(tiny, colours, tmp_path, monkeypatch):
+    archive = shutil.make_archive(tmp_path / "all", "zip", colours)
+    kept = finetune(archive, tmp_path / "kept", model=tiny["vit"], **QUICK)
+    monkeypatch.setattr(trainer, "KEPT_BYTES", 10_000)
+    read = finetune(archive, tmp_path / "b", model=tiny["vit"], dataloader_num_workers=2, **QUICK)
+    torch.testing.assert_close(weights(read), weights(kept))
+
+
+def test_efforts_and_presets_keep_their_meaning_beside_a_recipe():
+    assert resolve("fast", {}, "vit") == resolve(None, {"effort": "fast"}, "vit")
+    assert resolve("scratch", {"preset": "S"}, "vit").config == {"drop_path_rate": 0.1}

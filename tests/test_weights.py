@@ -185,7 +185,7 @@ print(json.dumps(answers))
 
 def test_saved_models_load_without_hf_vit(tiny, trained, tmp_path):
     picture().save(tmp_path / "photo.png")
-    folders = [*tiny.values(), trained, *(RELEASED / "v1" / name for name in DESIGNS)]
+    folders = [*tiny.values(), trained]
     modules = {"HF_MODULES_CACHE": str(tmp_path / "modules")}
     done = python("-c", WITHOUT_HF_VIT, tmp_path / "photo.png", tmp_path, *folders, env=modules)
     for folder, theirs in zip(folders, json.loads(done.stdout), strict=True):
@@ -199,6 +199,8 @@ def test_released_models_still_give_their_answers(folder):
     classifier = Classifier.from_pretrained(folder, device="cpu", dtype="float32")
     answer = classifier.probabilities(folder.parent / "input.png")[0]
     assert answer == pytest.approx(expected, abs=0.02 if folder.name == "optimized" else 1e-5)
+    auto = transformers.AutoModelForImageClassification.from_pretrained(folder)
+    torch.testing.assert_close(auto.state_dict(), classifier.model.state_dict())
 
 
 def test_the_model_folder_is_safe_to_publish(trained, colours):

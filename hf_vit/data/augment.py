@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision.transforms import v2
 
+from hf_vit.data.preprocess import beside
+
 DRAWS = 10
 
 
@@ -34,7 +36,7 @@ class Augmentation:
         if self.trivial:
             augment = v2.TrivialAugmentWide(interpolation=v2.InterpolationMode.BILINEAR)
             pixels = torch.stack([augment(image) for image in pixels])
-        levels, draws = pixels.float(), draws.to(pixels.device)
+        levels, draws = pixels.float(), beside(pixels, draws)
         if self.min_crop < 1 or self.flips != "none":
             grid = F.affine_grid(self._warps(draws), list(levels.shape), align_corners=False)
             levels = F.grid_sample(levels, grid, padding_mode="border", align_corners=False)

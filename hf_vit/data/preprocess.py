@@ -133,8 +133,13 @@ class Preprocessing:
 
     def normalize(self, pixels: Tensor) -> Tensor:
         """Levels from 0 to 255, on any device, to the model's float input."""
-        mean, std = (torch.tensor([self.mean, self.std]) * 255).to(pixels.device)[..., None, None]
+        mean, std = beside(pixels, torch.tensor([self.mean, self.std])[..., None, None] * 255)
         return (pixels - mean) / std
+
+
+def beside(pixels: Tensor, values: Tensor) -> Tensor:
+    """`values` on the device of `pixels`, without waiting for a GPU to finish its work."""
+    return values.to(pixels.device, non_blocking=pixels.is_cuda)
 
 
 def _pair(size: Any) -> tuple[int, int]:

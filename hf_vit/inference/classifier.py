@@ -37,7 +37,7 @@ class Classifier:
     Args:
         device: By default a GPU, if there is one.
         dtype: "float32", "bfloat16" or "float16". By default the fastest that the device has.
-        compile: Use `torch.compile`, with CUDA graphs on a GPU. It pays only on long jobs.
+        compile: Use `torch.compile`, unless the model is optimized. It pays only on long jobs.
         optimized: Answer with the faster form that `hf-vit optimize` saved, if there is one.
     """
 
@@ -60,7 +60,7 @@ class Classifier:
         self.labels: list[str] = [str(names[index]) for index in range(len(names))]
         self._forward: Callable[..., Any] = self.model
         if compile:
-            self._forward = torch.compile(self.model, mode="reduce-overhead")
+            self._forward = torch.compile(self.model)
 
     @classmethod
     def from_pretrained(cls, model: str | os.PathLike, **options: Any) -> Self:

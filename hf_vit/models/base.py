@@ -174,7 +174,7 @@ class Encoder(BaseModel):
         size = slice_size(pixel_values, grids[0].tokens * self.config.block_widths[0])
 
         def run() -> dict[str, Any]:
-            if size is None or attentions or states:
+            if size is None or self.training or attentions or states:
                 return self._encode(
                     pixel_values, grids, pooled_only, merge, attentions, states, gradients_from
                 )

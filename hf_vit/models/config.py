@@ -22,6 +22,7 @@ class BaseConfig(PreTrainedConfig):
         tanh_pooler: Pass the pooled features through a dense layer and tanh, as the first ViTs did.
         stock_rounding: Compute the bare encoder's fp32 tokens with PyTorch's default kernels, for
             weights that amplify a faster kernel's different rounding past 1e-4, as DINOv2's do.
+        partly_new: Some modules still have their random starting weights.
     """
 
     _auto_class = "AutoConfig"
@@ -41,6 +42,7 @@ class BaseConfig(PreTrainedConfig):
     extra_pooled_blocks: list[int] | tuple[int, ...] = ()
     tanh_pooler: bool = False
     stock_rounding: bool = False
+    partly_new: bool = False
 
     def __post_init__(self, **kwargs: Any) -> None:
         if self.format_version > FORMAT_VERSION:

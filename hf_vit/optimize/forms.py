@@ -36,7 +36,8 @@ def timed(
     runtime = classifier.runtime
     batches = pixels.split(runtime.batch_size(classifier.preprocessing))
     with runtime.autocast():
-        run(runtime.send(batches[0][:8]))  # The first call also packs the weights.
+        # The first call also packs the weights or, on a GPU, claims a whole batch's memory.
+        run(runtime.send(batches[0][: 8 if runtime.device.type == "cpu" else None])).cpu()
         start = time.perf_counter()
         outputs = torch.cat([run(runtime.send(batch)).float().cpu() for batch in batches])
     return outputs, (time.perf_counter() - start) / len(pixels)

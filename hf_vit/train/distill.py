@@ -13,17 +13,17 @@ from torch import Tensor, nn
 
 from hf_vit.data.catalog import load_catalog
 from hf_vit.data.examples import Example
+from hf_vit.data.preprocess import beside
 from hf_vit.errors import HfVitError
 from hf_vit.models.base import Encoder, ImageClassifier
 from hf_vit.models.linformer import HFLinformerConfig, SequenceProjection
 from hf_vit.models.vit import HFViTConfig
 from hf_vit.train.job import Job, join_processes
 from hf_vit.train.options import Options
-from hf_vit.train.trainer import ImageTrainer, image_rows, training_arguments
+from hf_vit.train.trainer import ImageTrainer, training_arguments
 from hf_vit.weights.load import Loaded, assemble, load_model
 from hf_vit.weights.save import check_output, save_model
 
-SHORTENING_FIELDS = ("k", "sharing")
 PROJECTION_RATE = 0.4
 BATCH, LEARNING_RATE = 8, 3e-4
 CONVERSION_STEPS = 2800
@@ -38,7 +38,7 @@ def untrained_linformer(teacher: Loaded, **shortening: Any) -> Loaded:
     grid = config.grid(side, side)
     bands = math.isqrt(max(0, grid.tokens // 3 - 1))
     fields = config.to_dict() | {"image_size": side, "k": 1 + max(1, bands) ** 2}
-    del fields["model_type"]
+    del fields["model_type"], fields["stock_rounding"]
     config = HFLinformerConfig.from_dict(fields | shortening)
     if config.k < 1:
         raise HfVitError("k must be at least 1.")
@@ -55,15 +55,16 @@ def untrained_linformer(teacher: Loaded, **shortening: Any) -> Loaded:
 
 
 class Imitation:
-    """The distance from the teacher's tokens after every block, and from its pooled output."""
+    """The distance from the teacher's tokens after every second block, and at the end."""
 
     def __init__(self, job: Job, teacher: Encoder) -> None:
         self.runtime, self.teacher = job.runtime, copy.deepcopy(teacher).eval()
+        self.teacher.config.stock_rounding = False
         self.runtime.place(self.teacher)
 
     def __call__(self, model: nn.Module, pixels: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
         # The teacher can label any picture, so half are blends: few images are soon learnt by heart.
-        shares = torch.rand(len(pixels), 1, 1, 1).sub(0.5).clamp(min=0).to(pixels.device)
+        shares = beside(pixels, torch.rand(len(pixels), 1, 1, 1).sub(0.5).clamp(min=0))
         pixels = pixels.lerp(pixels.roll(1, 0), shares)
         with torch.no_grad(), self.runtime.autocast():
             wanted = self.teacher(pixels, output_hidden_states=True)
@@ -93,7 +94,7 @@ def distill(
         "distilling",
         len(images),
         max_steps=steps,
-        per_device_train_batch_size=BATCH,
+        per_device_train_batch_size=job.options.trainer.get("per_device_train_batch_size", BATCH),
         learning_rate=LEARNING_RATE,
         warmup_steps=0.05,
         weight_decay=0,
@@ -104,9 +105,10 @@ def distill(
         student.preprocessing,
         Imitation(job, teacher.encoder),
         lambda name: PROJECTION_RATE if "projections." in name else 1,
+        images,
+        [],
         model=encoder,
         args=arguments,
-        train_dataset=image_rows(images, student.preprocessing),
     )
     trainer.train_or_resume()
     tensors = trainer.trained_tensors()

@@ -48,6 +48,7 @@ def finish(
             **outcome.facts,
             "training_images": len(outcome.learnt_from),
             "image_size": loaded.preprocessing.size[0],
+            "device": device.type,
             "precision": str(dtype).removeprefix("torch."),
             "seed": job.options.seed,
         }

@@ -33,12 +33,15 @@ def join_processes(options: Options) -> tuple[PartialState, Runtime]:
     processes = PartialState(cpu=device.type == "cpu", timeout=timedelta(hours=6))
     if "ACCELERATE_MIXED_PRECISION" in os.environ and os.environ.get("OMP_NUM_THREADS") == "1":
         torch.set_num_threads(core_count())  # The launcher leaves each process a single thread.
-    launched = {"bf16": "bfloat16", "fp16": "float16"}
-    asked = [name for flag, name in launched.items() if options.trainer.get(flag)]
+    names = {"bf16": "bfloat16", "fp16": "float16"}
+    asked = [name for flag, name in names.items() if options.trainer.get(flag)]
     if not asked and options.trainer.get("bf16") is False:
         asked = ["float32"]
-    dtype = options.dtype or (asked[0] if asked else None)
-    return processes, Runtime.choose(device if device.type == "cpu" else processes.device, dtype)
+    launched = names.get(os.environ.get("ACCELERATE_MIXED_PRECISION", ""))
+    dtype = options.dtype or (asked[0] if asked else launched)
+    # The state is a singleton, and remembers the device of an earlier run in this process.
+    is_placed = device.type != "cpu" and processes.num_processes > 1
+    return processes, Runtime.choose(processes.device if is_placed else device, dtype)
 
 
 @dataclass

@@ -40,6 +40,8 @@ class Muon(torch.optim.AdamW):
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
             for weight in group["params"] if group["orthogonal"] else ():
+                if weight.grad is None:
+                    continue
                 if not (state := self.state[weight]):
                     state.update(step=torch.zeros(()), momentum=torch.zeros_like(weight))
                 momentum = state["momentum"].lerp_(weight.grad, 1 - MOMENTUM)

@@ -5,6 +5,10 @@ from typing import Any, Literal
 
 from hf_vit.data.examples import VALIDATION_SHARE, DataOptions, option
 
+# The config fields that pretrained weights leave free, and those that a new Linformer adds.
+FREE_FIELDS = {"dropout", "attention_dropout", "drop_path_rate", "shift_windows"}
+SHORTENING_FIELDS = ("k", "sharing")
+
 
 @dataclass(frozen=True)
 class Options(DataOptions):
@@ -40,3 +44,8 @@ class Options(DataOptions):
     config: dict[str, Any] = field(default_factory=dict)
     # The names that the user's recipe and flags set, as opposed to the effort's defaults.
     chosen: frozenset[str] = frozenset()
+
+    @property
+    def converts(self) -> bool:
+        """Nobody publishes a pretrained Linformer, so it is made from a ViT."""
+        return self.pretrained and self.model == "linformer"

@@ -15,7 +15,7 @@ import yaml
 
 from hf_vit.errors import HfVitError
 from hf_vit.models import ARCHITECTURES
-from hf_vit.train.options import Options
+from hf_vit.train.options import FREE_FIELDS, Options
 
 RECIPES = Path(__file__).with_name("recipes")
 MAX_RECIPE_BYTES, MAX_NESTING = 100_000, 5
@@ -83,7 +83,7 @@ def read_recipe(name: str | os.PathLike) -> dict[str, Any]:
         raise HfVitError(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
     if not isinstance(recipe, dict):
         raise HfVitError(f"{name} must have lines such as `learning_rate: 1e-4`.")
-    return ({"effort": name} if name in ("fast", "balanced", "full") else {}) | recipe
+    return recipe
 
 
 def _flatten(settings: Mapping[str, Any], architecture: str | None) -> dict[str, Any]:
@@ -109,7 +109,7 @@ def _config_types(architecture: str | None) -> dict[str, Any]:
         for owner in reversed(kind.config_class.__mro__)
         if owner.__module__.startswith("hf_vit")
         for name, hint in vars(owner).get("__annotations__", {}).items()
-        if name not in ("presets", "format_version", "num_channels")
+        if name not in ("presets", "format_version", "num_channels", "partly_new")
     }
 
 
@@ -153,11 +153,14 @@ def resolve(
     recipe: str | os.PathLike | None, flags: Mapping[str, Any], architecture: str | None = None
 ) -> Options:
     """With no architecture yet, sections for one are left out and any config field is accepted."""
-    chosen = _flatten(read_recipe(recipe), architecture) if recipe else {}
+    if recipe in ("fast", "balanced", "full"):
+        chosen: dict[str, Any] = {"effort": recipe}
+    else:
+        chosen = _flatten(read_recipe(recipe), architecture) if recipe else {}
     flags = _flatten({key: value for key, value in flags.items() if value is not None}, None)
-    if "preset" in flags and architecture:  # It replaces the recipe's sizes.
-        sizes = next(iter(ARCHITECTURES[architecture].config_class.presets.values()))
-        chosen = {key: value for key, value in chosen.items() if key not in sizes}
+    if "preset" in flags:  # It replaces the recipe's design.
+        design = _config_types(architecture).keys() - {*_OWN, *FREE_FIELDS}
+        chosen = {key: value for key, value in chosen.items() if key not in design}
     chosen |= flags
     own_types = {
         name: Annotated[field.type, pydantic.Field(**field.metadata["limits"])]

@@ -16,7 +16,7 @@ from hf_vit.models import ARCHITECTURES
 from hf_vit.train.finish import finish
 from hf_vit.train.head import Head, calibrate
 from hf_vit.train.job import Job, join_processes
-from hf_vit.train.options import Options
+from hf_vit.train.options import SHORTENING_FIELDS, Options
 from hf_vit.train.probe import Probe, fit_probe, refit_head
 from hf_vit.train.recipe import resolve
 from hf_vit.train.start import adapted_encoder, architecture_of, new_encoder
@@ -79,7 +79,7 @@ def finetune(
             f"{options.effort}, on {processes.num_processes} × {runtime.device.type} "
             f"in {str(runtime.dtype).removeprefix('torch.')}."
         )
-        if options.pretrained and options.model == "linformer":
+        if options.converts:
             start = _as_linformer(job, start, task)
         outcome = _learn(job, start, task)
         processes.wait_for_everyone()
@@ -99,11 +99,13 @@ def _starting_point(
         new = options.model if options.model in ARCHITECTURES else None
         options = resolve(recipe, settings, new)
         return options, new_encoder(options)
-    base, converts = load_model(options.model), options.model == "linformer"
+    base, converts = load_model(options.model), options.converts
     options = resolve(recipe, settings, "linformer" if converts else architecture_of(base))
     if options.effort == "fast" and (idle := _tuning_asked(options)):
         raise HfVitError(f"{min(idle)} has no effect with --effort fast. Use balanced or full.")
-    return options, adapted_encoder(base, options, ("k", "sharing") if converts else ())
+    if options.lora_rank and base.model.config.partly_new:
+        raise HfVitError("LoRA would leave this model's new modules random. Drop --lora-rank.")
+    return options, adapted_encoder(base, options, SHORTENING_FIELDS if converts else ())
 
 
 def _tuning_asked(options: Options) -> set[str]:
@@ -122,7 +124,7 @@ def _read_data(data: Any, options: Options) -> Catalog:
 
 
 def _as_linformer(job: Job, vit: Loaded, task: Task) -> Loaded:
-    from hf_vit.train.distill import SHORTENING_FIELDS, distill, untrained_linformer
+    from hf_vit.train.distill import distill, untrained_linformer
 
     config, steps = job.options.config, job.options.distill_steps
     torch.manual_seed(job.options.seed)
@@ -151,7 +153,7 @@ def _learn(job: Job, start: Loaded, task: Task) -> Outcome:
             raise
         probe.outcome.warnings.append(f"{error} The fitted head was kept.")
         return probe.outcome
-    if options.effort == "balanced":
+    if options.effort == "balanced" and not start.model.config.partly_new:
         # Part of the way back, which keeps more of what the base model knew (WiSE-FT).
         for new, old in zip(tuned.model.parameters(), probe.start.parameters(), strict=True):
             new.detach().lerp_(old.detach(), 1 - CHANGE_KEPT)
@@ -161,7 +163,7 @@ def _learn(job: Job, start: Loaded, task: Task) -> Outcome:
     before = calibrate(probe.validation_logits, validation)[1]
     after = calibrate(tuned.logits, validation)[1]
     tuned.curves = probe.outcome.curves = tuned.curves + probe.outcome.curves
-    if options.effort == "full" or after < before:
+    if options.effort == "full" or not task.validation or after < before:
         tuned.cross_validated = probe.outcome
         return tuned
     say(
@@ -172,6 +174,8 @@ def _learn(job: Job, start: Loaded, task: Task) -> Outcome:
 
 def _head_is_enough(probe: Probe, task: Task, options: Options) -> bool:
     if options.effort != "balanced" or _tuning_asked(options) - {"flips"}:
+        return False
+    if task.validation and probe.start.config.partly_new:
         return False
     if not task.validation or len(task.train) < FEWEST_IMAGES_A_CLASS * len(task.labels):
         why = "there are too few images to show a gain"

@@ -8,11 +8,8 @@ from huggingface_hub.errors import StrictDataclassError
 from hf_vit.data.preprocess import Preprocessing
 from hf_vit.errors import HfVitError
 from hf_vit.models import ARCHITECTURES
-from hf_vit.train.options import Options
+from hf_vit.train.options import FREE_FIELDS, Options
 from hf_vit.weights.load import Loaded, assemble, reconfigured
-
-# The config fields that pretrained weights leave free.
-FREE_FIELDS = {"dropout", "attention_dropout", "drop_path_rate", "shift_windows"}
 
 
 def architecture_of(loaded: Loaded) -> str:

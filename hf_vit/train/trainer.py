@@ -18,7 +18,7 @@ from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArgu
 
 from hf_vit.console import progress, say
 from hf_vit.data.augment import DRAWS, Augmentation
-from hf_vit.data.examples import Example, Source
+from hf_vit.data.examples import Example
 from hf_vit.data.parallel import core_count, map_ahead
 from hf_vit.data.preprocess import Preprocessing
 from hf_vit.errors import HfVitError
@@ -38,12 +38,14 @@ class Diverged(HfVitError):
     """The loss stopped being a finite number."""
 
 
-class _LoadRows:
-    def __init__(self, sources: list[Source], preprocessing: Preprocessing) -> None:
-        self.sources, self.preprocessing = sources, preprocessing
+class _Collate:
+    """Row numbers to a uint8 batch. As a transform of the data set, it would be hashed whole."""
+
+    def __init__(self, examples: list[Example], preprocessing: Preprocessing) -> None:
+        self.sources, self.preprocessing = [each.source for each in examples], preprocessing
         shape = (3, *preprocessing.size)
-        self.kept = np.empty((min(len(sources), KEPT_BYTES // math.prod(shape)), *shape), np.uint8)
-        for row, pixels in enumerate(map_ahead(preprocessing.load, sources[: len(self.kept)])):
+        self.kept = np.empty((min(len(examples), KEPT_BYTES // math.prod(shape)), *shape), np.uint8)
+        for row, pixels in enumerate(map_ahead(preprocessing.load, self.sources[: len(self.kept)])):
             self.kept[row] = pixels.numpy()
 
     def _load(self, row: int) -> Tensor:
@@ -51,15 +53,15 @@ class _LoadRows:
             return torch.from_numpy(self.kept[row])
         return self.preprocessing.load(self.sources[row])
 
-    def __call__(self, batch: dict[str, list[int]]) -> dict[str, Any]:
-        return batch | {"pixels": [self._load(row) for row in batch["row"]]}
+    def __call__(self, items: list[dict[str, int]]) -> dict[str, Any]:
+        rows = [item["row"] for item in items]
+        pixels = torch.stack([self._load(row) for row in rows])
+        # The tensor goes to the device, to be gathered in evaluation. The list stays here.
+        return {"pixels": pixels, "row": torch.tensor(rows), "rows": rows}
 
 
-def image_rows(examples: list[Example], preprocessing: Preprocessing) -> datasets.Dataset:
-    """Row numbers, which become uint8 pixels as they are read."""
-    rows = datasets.Dataset.from_dict({"row": range(len(examples))})
-    rows.set_transform(_LoadRows([example.source for example in examples], preprocessing))
-    return rows
+def _rows(first: int, count: int) -> datasets.Dataset | None:
+    return datasets.Dataset.from_dict({"row": range(first, first + count)}) if count else None
 
 
 def training_arguments(job: Job, folder: str, images: int, **settings: Any) -> TrainingArguments:
@@ -81,7 +83,9 @@ def training_arguments(job: Job, folder: str, images: int, **settings: Any) -> T
         "dataloader_persistent_workers": workers > 0,
         "dataloader_pin_memory": on_gpu,
         "ddp_find_unused_parameters": False,
-        "save_steps": max(20, min(steps_an_epoch, MOST_STEPS_BETWEEN_SAVES)),
+        "accelerator_config": {"non_blocking": on_gpu},
+        # A GPU can finish an epoch in less time than a checkpoint takes to write.
+        "save_steps": min(MOST_STEPS_BETWEEN_SAVES, max(500 if on_gpu else 20, steps_an_epoch)),
         "logging_steps": max(2, min(50, steps_an_epoch // 5)),
         "logging_nan_inf_filter": False,
         "report_to": "none",
@@ -101,6 +105,8 @@ def training_arguments(job: Job, folder: str, images: int, **settings: Any) -> T
         raise HfVitError(f"The Trainer refuses these options: {error}") from None
     # Left alone with several GPUs, the Trainer would use DataParallel, and without mixed precision.
     arguments._n_gpu = min(1, arguments.n_gpu)
+    # The launcher's precision would otherwise win over `--dtype float32`.
+    arguments.mixed_precision = "bf16" if arguments.bf16 else "fp16" if arguments.fp16 else "no"
     return arguments
 
 
@@ -143,11 +149,20 @@ class ImageTrainer(Trainer):
         preprocessing: Preprocessing,
         objective: Objective,
         rate_of: Callable[[str], float],
+        train: list[Example],
+        validation: list[Example],
         **arguments: Any,
     ) -> None:
-        """`rate_of` gives a parameter's learning rate, by its name, as a factor."""
+        """`rate_of` gives a parameter's learning rate, by its name, as a factor.
+
+        The objective's rows count through `train` and on through `validation`.
+        """
         super().__init__(
-            data_collator=torch.utils.data.default_collate, callbacks=[Watch(title)], **arguments
+            train_dataset=_rows(0, len(train)),
+            eval_dataset=_rows(len(train), len(validation)),
+            data_collator=_Collate(train + validation, preprocessing),
+            callbacks=[Watch(title)],
+            **arguments,
         )
         self.remove_callback(PrinterCallback)
         self.model_accepts_loss_kwargs = False  # The objective is a mean over its batch.
@@ -158,9 +173,9 @@ class ImageTrainer(Trainer):
         )
 
     def compute_loss(
-        self, model: nn.Module, inputs: dict[str, Tensor], return_outputs: bool = False, **_: Any
+        self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, **_: Any
     ) -> Any:
-        pixels, rows = inputs["pixels"], inputs["row"].cpu()
+        pixels, rows = inputs["pixels"], torch.tensor(inputs["rows"])
         if model.training:
             # A pretrained BatchNorm keeps its statistics, which small batches would only blur.
             for module in model.modules() if self.options.pretrained else ():

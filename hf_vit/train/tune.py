@@ -2,6 +2,7 @@
 
 import copy
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import datasets
@@ -9,14 +10,14 @@ import evaluate
 import torch
 from torch import Tensor, nn
 
-from hf_vit.data.preprocess import Preprocessing
+from hf_vit.data.preprocess import Preprocessing, beside
 from hf_vit.errors import needs_extra
 from hf_vit.models.base import ImageClassifier, classification_loss
 from hf_vit.train.head import Targets, calibrate
 from hf_vit.train.job import Job
 from hf_vit.train.task import Outcome, Task
-from hf_vit.train.trainer import Diverged, ImageTrainer, image_rows, training_arguments
-from hf_vit.weights.load import assemble
+from hf_vit.train.trainer import Diverged, ImageTrainer, training_arguments
+from hf_vit.weights.load import assemble, reconfigured
 
 LABEL_SMOOTHING = 0.1
 # Adapters start at zero and need larger steps than weights that are already right.
@@ -38,20 +39,17 @@ class Accuracy(evaluate.Metric):
         return {"accuracy": right / len(references)}
 
 
+@dataclass
 class Supervised:
     """Cross-entropy, with smoothing and mixup in training."""
 
-    def __init__(self, train: Targets, validation: Targets, smoothing: float, mixup: float) -> None:
-        self.train, self.validation, self.smoothing, self.mixup = (
-            train,
-            validation,
-            smoothing,
-            mixup,
-        )
+    targets: Targets
+    smoothing: float
+    mixup: float
 
     def __call__(self, model: nn.Module, pixels: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-        targets = (self.train if model.training else self.validation).take(rows)
-        wanted, weights = targets.dense().to(pixels.device), targets.weights.to(pixels.device)
+        targets = self.targets.take(rows)
+        wanted, weights = beside(pixels, targets.dense()), beside(pixels, targets.weights)
         if model.training:
             even = 1 / (2 if targets.multi_label else targets.classes)
             wanted = wanted + self.smoothing * (even - wanted)
@@ -113,7 +111,7 @@ def tune(job: Job, start: ImageClassifier, preprocessing: Preprocessing, task: T
 
     def measure(result: Any) -> dict[str, float]:
         logits = torch.zeros(len(task.validation), len(task.labels))
-        logits[result.label_ids] = torch.from_numpy(result.predictions).float()
+        logits[result.label_ids - len(task.train)] = torch.from_numpy(result.predictions).float()
         latest.update(step=trainer.state.global_step, logits=logits)
         said = logits > 0 if task.multi_label else logits.argmax(1)
         answers = (each.view(len(said), -1).int().tolist() for each in (said, validation.labels))
@@ -123,12 +121,12 @@ def tune(job: Job, start: ImageClassifier, preprocessing: Preprocessing, task: T
         job,
         "Fine-tuning" if options.pretrained else "Training",
         preprocessing,
-        Supervised(task.targets(task.train), validation, smoothing, options.mixup),
+        Supervised(task.targets(task.train + task.validation), smoothing, options.mixup),
         rate_of,
+        task.train,
+        task.validation,
         model=_make_trainable(model, job),
         args=arguments,
-        train_dataset=image_rows(task.train, preprocessing),
-        eval_dataset=image_rows(task.validation, preprocessing) if task.validation else None,
         compute_metrics=measure,
     )
     trainer.train_or_resume()
@@ -136,7 +134,7 @@ def tune(job: Job, start: ImageClassifier, preprocessing: Preprocessing, task: T
     if task.validation and (not is_current or arguments.load_best_model_at_end):
         trainer.evaluate()
     logits = latest.get("logits", torch.zeros(0, len(task.labels)))
-    tuned = assemble(copy.deepcopy(start.config), trainer.trained_tensors())
+    tuned = assemble(reconfigured(start.config, partly_new=False), trainer.trained_tensors())
     if not (logits.isfinite().all() and all(p.isfinite().all() for p in tuned.parameters())):
         raise Diverged("The weights are not finite after training. Lower --learning-rate.")
     factor = calibrate(logits, validation)[0]

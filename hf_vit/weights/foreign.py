@@ -168,6 +168,7 @@ def _from_resnet(saved: Json, tensors: dict[str, Tensor]) -> Foreign:
             depths=saved["depths"][:3],
             num_hidden_layers=2 if sum(saved["depths"]) <= 8 else 3,
         )
+    config.partly_new = True
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)  # A resumed run must find the same start.
         new = HFVisualTransformerModel(config).state_dict()

@@ -46,11 +46,12 @@ def on_the_input(classifier: Classifier, file: Path, method: str) -> np.ndarray:
 
 
 def grad_cam(name: str, pixels: torch.Tensor) -> list[np.ndarray]:
-    """At the layer that the package's own examples use: the last block's first norm."""
+    """At the last block's first norm, or Swin's final one."""
     classifier = Classifier.from_pretrained(name, dtype="float32")
     encoder = classifier.model.encoder
     grid = encoder.grids(224, 224)[-1]
-    layer = encoder.blocks[-1].requires_grad_().norm1
+    block = encoder.blocks[-1].requires_grad_()
+    layer = block.norm1 if grid.prefix else encoder.norm
 
     def as_image(tokens: torch.Tensor) -> torch.Tensor:
         return tokens[:, grid.prefix :].mT.unflatten(2, grid[:2])

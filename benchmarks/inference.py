@@ -1,4 +1,4 @@
-"""Inference beside every peer: inference.py [exact] [files] [optimized] [pets MODEL]
+"""Inference beside every peer: inference.py [exact] [files] [optimized [Swin-T]] [pets MODEL]
 
 `optimize` and the peers' int8 calibration see one half of imagenet_val. Accuracy is on the other.
 """
@@ -132,7 +132,8 @@ def optimized(scratch: Path) -> None:
     search, held_out = imagenet()
     search.to_csv(scratch / "search.csv", index=False)
     labels = torch.tensor(held_out.label.to_numpy())
-    for title, (name, design) in PAIRS.items():
+    for title in [title for title in PAIRS if title in sys.argv] or PAIRS:
+        name, design = PAIRS[title]
         out = scratch / f"{design}-optimized"
         optimize(title, name, scratch / "search.csv", out)
         original = Classifier.from_pretrained(name)

@@ -6,7 +6,7 @@ gradient × activation divides the score among the tokens (after LibraGrad, arXi
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -83,7 +83,7 @@ def evidence(model: ImageClassifier, pixels: Tensor, target: int | None) -> Toke
     """For the predicted class, unless `target` names another."""
     grids = model.encoder.grids(*pixels.shape[-2:])
     # The first blocks add more noise than evidence, and leaving them out saves their backward pass.
-    first = min([len(grids) // 4 - 1, *model.config.extra_pooled_blocks])
+    first = min([len(grids) // 4 or -1, *model.config.extra_pooled_blocks])
     with torch.enable_grad(), Linearized():
         output = model(pixels, output_hidden_states=True, gradients_from=first)
     logits, states = output.logits[0].detach(), output.hidden_states[first + 1 :]
@@ -95,4 +95,6 @@ def evidence(model: ImageClassifier, pixels: Tensor, target: int | None) -> Toke
         spread((gradient[0].float() * state[0].detach()).sum(-1), grid, grids[0])
         for gradient, state, grid in zip(gradients, states, grids, strict=True)
     ]
-    return logits, torch.stack(shares).sum(0), grids[0]
+    # Earlier blocks fade in: they draw finer lines, but some of their peaks lie in the background.
+    total = sum(share * min(1, 1.5 * n / len(shares)) for n, share in enumerate(shares, 1))
+    return logits, cast(Tensor, total), grids[0]

@@ -243,3 +243,10 @@ def test_accents_in_a_zip_that_does_not_declare_utf8(tmp_path):
     archive = tmp_path / shutil.make_archive(tmp_path / "data", "zip", tmp_path / "data")
     archive.write_bytes(archive.read_bytes().replace(b"chXXvre", "chèvre".encode()))
     assert counts(archive)[0] == two_each("chèvre", "dog")
+
+
+def test_spellings_of_a_label_are_one_class(cli, tmp_path):
+    labels = ["cat", "cat", "Cat.", "\uff43\uff41\uff54", "dog", "dog"]
+    table = "file,label\n" + "".join(f"{n}.jpg,{label}\n" for n, label in enumerate(labels))
+    write_files(tmp_path, [*(f"{n}.jpg" for n in range(6)), ("labels.csv", table)])
+    assert cli("inspect", tmp_path, "--json").json["classes"] == ["cat", "dog"]

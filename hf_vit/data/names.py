@@ -40,9 +40,11 @@ def fold(text: str) -> str:
 
 
 def class_key(label: str) -> str:
-    """`Cat` and `cat` are one class, but the letters `A` and `a`, or `Aa` and `AA`, are two."""
+    """`Cat` and `cat.` are one class, but the letters `A` and `a`, or `Aa` and `AA`, are two."""
     label = unicodedata.normalize("NFC", label).strip()
-    return label if len(label) <= 2 else label.casefold()
+    if len(label) <= 2:
+        return label
+    return unicodedata.normalize("NFKC", label).casefold().removesuffix(".").rstrip("\0")
 
 
 def is_hub_id(name: object) -> bool:

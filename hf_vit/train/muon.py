@@ -33,7 +33,8 @@ class Muon(torch.optim.AdamW):
 
     def __init__(self, groups: Any, dtype: torch.dtype, **settings: Any) -> None:
         # The fused kernel would take over unscaling fp16 gradients, for its own groups alone.
-        super().__init__(groups, **settings | {"fused": dtype != torch.float16})
+        settings["fused"] = dtype != torch.float16
+        super().__init__(groups, **settings)
         self.dtype = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
 
     @torch.no_grad()

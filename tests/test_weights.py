@@ -5,7 +5,7 @@ import pytest
 import timm
 import torch
 import transformers
-from helpers import DESIGNS, ROOT, picture, python, stock_checkpoint
+from helpers import ROOT, picture, python, stock_checkpoint
 from huggingface_hub import ModelCard
 from safetensors.torch import load_file, save_file
 

@@ -63,7 +63,7 @@ class Imitation:
         self.runtime.place(self.teacher)
 
     def __call__(self, model: nn.Module, pixels: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-        # The teacher can label any picture, so half are blends: few images are soon learnt by heart.
+        # Half are blends: the teacher can label any picture, and a few are soon learnt by heart.
         shares = beside(pixels, torch.rand(len(pixels), 1, 1, 1).sub(0.5).clamp(min=0))
         pixels = pixels.lerp(pixels.roll(1, 0), shares)
         with torch.no_grad(), self.runtime.autocast():

@@ -85,7 +85,8 @@ def locate(name: str | os.PathLike) -> Path:
             )
         )
     except NETWORK_ERRORS as error:
-        response = getattr(error, "response", None)
+        # The client reports some refusals as a miss in its cache, caused by the refusal.
+        response = getattr(error, "response", getattr(error.__cause__, "response", None))
         if response is not None and response.status_code in (401, 403, 404):
             why = "is not on the Hub. Check the name, or run `hf auth login` if it is private"
         else:

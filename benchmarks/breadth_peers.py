@@ -66,8 +66,9 @@ def explain_to_files(case: Any) -> None:
 
 
 def export(case: Any) -> None:
-    """Stock Swin cannot be exported with a dynamic batch, so none of these has one."""
-    model = Logits(AutoModelForImageClassification.from_pretrained(case.stock)).eval()
+    """Stock Swin exports neither with a dynamic batch nor with fused attention."""
+    stock = AutoModelForImageClassification.from_pretrained(case.stock, attn_implementation="eager")
+    model = Logits(stock).eval()
     torch.onnx.export(model, (torch.zeros(2, 3, case.side, case.side),), f"{case.out()}/m.onnx")
 
 

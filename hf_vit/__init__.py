@@ -9,28 +9,28 @@ from typing import Any
 
 __version__ = "0.1.0"
 
-_PARTS = ("Config", "Model", "ForImageClassification")
 _HOMES = {
     "HfVitError": "errors",
     "load_image": "data.images",
     "finetune": "train.run",
     "Classifier": "inference.classifier",
     "Explanation": "inference.explanation",
-    **{
-        f"HF{name}{part}": f"models.{name.lower()}"
-        for name in ("ViT", "Linformer", "Swin")
-        for part in (*_PARTS, "Backbone")
-    },
-    **{f"HFVisualTransformer{part}": "models.visual_transformer" for part in _PARTS},
 }
-__all__ = list(_HOMES)
+
+
+def _model_classes() -> dict[str, type]:
+    return import_module("hf_vit.models").CLASSES
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'hf_vit' has no attribute {name!r}")
-    return getattr(import_module(f"hf_vit.{_HOMES[name]}"), name)
+    if name in _HOMES:
+        return getattr(import_module(f"hf_vit.{_HOMES[name]}"), name)
+    if name.startswith("HF") and name in _model_classes():
+        return _model_classes()[name]
+    if name == "__all__":
+        return __dir__()
+    raise AttributeError(f"module 'hf_vit' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*_HOMES, *_model_classes()]

@@ -6,7 +6,7 @@ import torch
 from helpers import DESIGNS, tiny_model
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from hf_vit.models import ARCHITECTURES, fast
+from hf_vit.models import ARCHITECTURES, attend, fast
 
 every_architecture = pytest.mark.parametrize("architecture", DESIGNS)
 
@@ -154,8 +154,18 @@ def test_softmax_product_survives_extreme_scores(offset):
     scores, value = (pixels(2, 5, 7) + offset).bfloat16(), pixels(2, 7, 3).bfloat16()
     expected = scores.float().softmax(-1) @ value.float()
     torch.testing.assert_close(
-        fast.softmax_product(scores, value).float(), expected, atol=0.03, rtol=0
+        attend.softmax_product(scores, value).float(), expected, atol=0.03, rtol=0
     )
+
+
+@pytest.mark.parametrize("scores", [1, 50, 500, 10**6])
+def test_sliced_attention_equals_the_fused_kernel(scores, monkeypatch):
+    monkeypatch.setattr(attend, "_SLICE_SCORES", scores)
+    qkv, results = pixels(3, 2, 3, 13, 4).requires_grad_(), []
+    for attention in (attend.sliced_attention, torch.nn.functional.scaled_dot_product_attention):
+        out = attention(*qkv)
+        results.append((out, torch.autograd.grad(out.square().sum(), qkv)))
+    torch.testing.assert_close(*results)
 
 
 def test_hooks_on_linear_layers_still_fire():

@@ -133,13 +133,15 @@ class Preprocessing:
 
     def normalize(self, pixels: Tensor) -> Tensor:
         """Levels from 0 to 255, on any device, to the model's float input."""
-        mean, std = beside(pixels, torch.tensor([self.mean, self.std])[..., None, None] * 255)
-        return (pixels - mean) / std
+        mean, std = send(torch.tensor([self.mean, self.std])[..., None, None] * 255, pixels.device)
+        return pixels.to(torch.float32, copy=True).sub_(mean).div_(std)
 
 
-def beside(pixels: Tensor, values: Tensor) -> Tensor:
-    """`values` on the device of `pixels`, without waiting for a GPU to finish its work."""
-    return values.to(pixels.device, non_blocking=pixels.is_cuda)
+def send(values: Tensor, device: torch.device) -> Tensor:
+    """From the CPU to `device`, without waiting for a GPU to finish its work."""
+    if device.type == "cuda":
+        return values.pin_memory().to(device, non_blocking=True)
+    return values.to(device)
 
 
 def _pair(size: Any) -> tuple[int, int]:

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from hf_vit.inference.attention import TokenMap, spread
+from hf_vit.models.attend import sliced_attention
 from hf_vit.models.base import ImageClassifier
 
 # Above 1, so that the contrast is with several likely rivals and not the nearest look-alike alone.
@@ -50,14 +51,15 @@ def _gelu(x: Tensor) -> Tensor:
     return x * (x.detach() * 0.5**0.5).erf_().add_(1).mul_(0.5)
 
 
-def _attention(query: Tensor, key: Tensor, *rest: Any) -> Tensor:
-    return F.scaled_dot_product_attention(query.detach(), key.detach(), *rest)
+def _fixed_weights(attention: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda query, key, *rest: attention(query.detach(), key.detach(), *rest)
 
 
 _LINEARIZED: dict[Any, Callable[..., Tensor]] = {
     F.layer_norm: _layer_norm,
     F.gelu: _gelu,
-    F.scaled_dot_product_attention: _attention,
+    F.scaled_dot_product_attention: _fixed_weights(F.scaled_dot_product_attention),
+    sliced_attention: _fixed_weights(sliced_attention),
     Tensor.softmax: lambda scores, dim: scores.detach().softmax(dim),
 }
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hf_vit.data.images import ImageInput, UnreadableImage
 from hf_vit.data.parallel import batched, map_ahead
-from hf_vit.data.preprocess import Preprocessing
+from hf_vit.data.preprocess import Preprocessing, send
 from hf_vit.errors import HfVitError
 from hf_vit.models.base import Encoder
 from hf_vit.models.fast import CPU_HAS_BF16
@@ -66,8 +66,7 @@ class Runtime(NamedTuple):
 
     def send(self, pixels: Tensor) -> Tensor:
         """Batches travel as uint8, a quarter the size of the floats they become."""
-        pixels = pixels.pin_memory() if self.device.type == "cuda" else pixels
-        return pixels.to(self.device, non_blocking=self.device.type == "cuda")
+        return send(pixels, self.device)
 
     def batch_size(self, preprocessing: Preprocessing) -> int:
         height, width = preprocessing.size

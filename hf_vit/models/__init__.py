@@ -4,11 +4,12 @@ transformers, stay flat, and import each other as `from .sibling import name`.
 
 from transformers import AutoBackbone, AutoConfig, AutoModel, AutoModelForImageClassification
 
+from .backbone import Backbone
 from .base import ImageClassifier
-from .linformer import HFLinformerBackbone, HFLinformerForImageClassification
-from .swin import HFSwinBackbone, HFSwinForImageClassification
+from .linformer import HFLinformerForImageClassification
+from .swin import HFSwinForImageClassification
 from .visual_transformer import HFVisualTransformerForImageClassification
-from .vit import HFViTBackbone, HFViTForImageClassification
+from .vit import HFViTForImageClassification
 
 ARCHITECTURES: dict[str, type[ImageClassifier]] = {
     "vit": HFViTForImageClassification,
@@ -16,11 +17,15 @@ ARCHITECTURES: dict[str, type[ImageClassifier]] = {
     "swin": HFSwinForImageClassification,
     "vt": HFVisualTransformerForImageClassification,
 }
+# The public classes by name, as `hf_vit` offers them.
+CLASSES: dict[str, type] = {}
 
 for _classifier in ARCHITECTURES.values():
-    _config = _classifier.config_class
+    _config, _encoder = _classifier.config_class, _classifier.encoder_class
     AutoConfig.register(_config.model_type, _config)
-    AutoModel.register(_config, _classifier.encoder_class)
+    AutoModel.register(_config, _encoder)
     AutoModelForImageClassification.register(_config, _classifier)
-for _backbone in (HFViTBackbone, HFLinformerBackbone, HFSwinBackbone):
+    CLASSES |= {kind.__name__: kind for kind in (_config, _encoder, _classifier)}
+for _backbone in Backbone.__subclasses__():
     AutoBackbone.register(_backbone.config_class, _backbone)
+    CLASSES[_backbone.__name__] = _backbone

@@ -1,6 +1,6 @@
 """The settings that every architecture shares."""
 
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, get_args
 
 from huggingface_hub.dataclasses import strict
 from transformers import PreTrainedConfig
@@ -72,6 +72,11 @@ class BaseConfig(PreTrainedConfig):
     def block_widths(self) -> list[int]:
         """The width of the tokens in each block."""
         raise NotImplementedError
+
+    @property
+    def poolings(self) -> tuple[str, ...]:
+        """The values that `pooling` may have in this architecture."""
+        return get_args(self.__dataclass_fields__["pooling"].type)
 
     @property
     def pooled_size(self) -> int:

@@ -19,8 +19,6 @@ _ONEDNN_DTYPES = (torch.float32, torch.bfloat16) if CPU_HAS_BF16 else (torch.flo
 # Token values in one slice of a batch. Larger activations fall out of the CPU's caches, and the
 # allocator takes their pages anew from the system at every layer.
 _SLICE_VALUES = 1_300_000
-# Past this many scores a head, the fused kernel's tiling beats two whole matrix products.
-_SHORT_ATTENTION = 400 * 400
 # Enough for a model that alternates between two image sizes.
 _KEYS_KEPT = 2
 
@@ -38,11 +36,11 @@ def _eager() -> bool:
     )
 
 
-def _eager_cpu(x: Tensor) -> bool:
+def eager_cpu(x: Tensor) -> bool:
     return _eager() and x.is_cpu and type(x) in (Tensor, nn.Parameter)
 
 
-def _needs_grad(*tensors: Tensor | None) -> bool:
+def needs_grad(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
@@ -60,7 +58,7 @@ def per_shape(function: Callable[..., T]) -> Callable[..., T]:
 
 def derived(owner: nn.Module, weight: Tensor, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
     """`make()`, a function of `weight` and `key`, remembered until either changes."""
-    if not _eager_cpu(weight) or _needs_grad(weight):
+    if not eager_cpu(weight) or needs_grad(weight):
         return make()
     # Writes through `.data`, as in LoRA merging and weight averaging, leave the version counter
     # alone, so a sample of the values is compared too.
@@ -78,7 +76,7 @@ def derived(owner: nn.Module, weight: Tensor, key: Hashable, make: Callable[[], 
 
 def slice_size(pixels: Tensor, token_values: int) -> int | None:
     """How many images to run at a time, or None to run the batch whole."""
-    if not _eager_cpu(pixels) or torch.is_grad_enabled():
+    if not eager_cpu(pixels) or torch.is_grad_enabled():
         return None
     size = max(1, _SLICE_VALUES // token_values)
     return size if size < len(pixels) else None
@@ -126,11 +124,11 @@ def _is_plain(layer: nn.Module) -> bool:
 
 def linear(layer: nn.Linear, x: Tensor, gelu: bool = False) -> Tensor:
     """`layer(x)`, then GELU if asked, by the fastest matrix path there is."""
-    if _ONEDNN and _eager_cpu(x) and torch.backends.mkldnn.enabled and _is_plain(layer):
+    if _ONEDNN and eager_cpu(x) and torch.backends.mkldnn.enabled and _is_plain(layer):
         weight, bias = layer.weight, layer.bias
         dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
         usable = dtype in _dtypes.get() and weight.dtype in (dtype, torch.float32)
-        if usable and not _needs_grad(x, weight, bias):
+        if usable and not needs_grad(x, weight, bias):
             pack = torch.ops.mkldnn._reorder_linear_weight
             packed = derived(layer, weight, dtype, lambda: pack(weight.to(dtype), None))
             return _onednn(x.to(dtype), packed, bias if bias is None else bias.to(dtype), gelu)
@@ -149,27 +147,3 @@ def with_stock_rounding(run: Callable[[], T]) -> T:
         return run()
     finally:
         _dtypes.reset(previous)
-
-
-def prefers_plain_attention(query: Tensor, key: Tensor) -> bool:
-    """Whether two matrix products beat the fused kernel, which is slow in bf16 on a CPU."""
-    return (
-        CPU_HAS_BF16
-        and _eager_cpu(query)
-        and query.dtype == torch.bfloat16
-        and query.numel() > 0
-        and query.shape[-2] * key.shape[-2] <= _SHORT_ATTENTION
-    )
-
-
-def softmax_product(scores: Tensor, value: Tensor) -> Tensor:
-    """`scores.softmax(-1) @ value`, for where `prefers_plain_attention` holds."""
-    if not _needs_grad(scores, value):
-        # Most of a softmax's time goes into each row's maximum, which only guards the range.
-        # bf16 has the range of fp32, so it is cheaper to check afterwards.
-        weights = scores.exp()
-        totals = weights.sum(-1, keepdim=True)
-        lowest, highest = totals.aminmax()
-        if lowest > 1e-30 and highest < 1e30:
-            return (weights @ value).div_(totals)
-    return scores.softmax(-1) @ value

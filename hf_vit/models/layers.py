@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from .attend import attend, attention_scores
 from .config import BaseConfig, PatchConfig
-from .fast import linear, prefers_plain_attention, softmax_product
+from .fast import linear
 
 
 class Grid(NamedTuple):
@@ -102,17 +103,9 @@ class Attention(nn.Module):
         if keep_weights:
             weights = attention_scores(query, key, bias).softmax(-1)
             x = F.dropout(weights, dropout) @ value
-        elif prefers_plain_attention(query, key) and not dropout:
-            x = softmax_product(attention_scores(query, key, bias), value)
         else:
-            x = F.scaled_dot_product_attention(query, key, value, bias, dropout)
+            x = attend(query, key, value, bias, dropout)
         return linear(self.proj, x.transpose(1, 2).flatten(2)), weights
-
-
-def attention_scores(query: Tensor, key: Tensor, bias: Tensor | None) -> Tensor:
-    query = query.clone(memory_format=torch.contiguous_format).mul_(query.shape[-1] ** -0.5)
-    scores = query @ key.contiguous().mT
-    return scores if bias is None else scores.add_(bias)
 
 
 class Mlp(nn.Module):

@@ -73,7 +73,9 @@ class SequenceProjection(nn.Module):
         return torch.cat([weight[..., :1], weight[..., 1:] * scale], dim=-1)
 
     def forward(self, grid: Grid) -> Shortening:
-        weight = derived(self, self.weight, grid, lambda: self._resized(grid))
+        weight: Tensor = self.weight
+        if grid != self.grid:
+            weight = derived(self, weight, grid, lambda: self._resized(grid))
         # A view of a parameter claims to need gradients even under no_grad, which would keep
         # attention off the fused kernel.
         return weight[0], weight[-1], self.bias.clone()

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from transformers import ResNetConfig, ResNetModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from .attend import attention_scores
 from .base import Encoder, ImageClassifier
 from .config import BaseConfig
 from .fast import linear
-from .layers import Attention, Block, Grid, attention_scores
+from .layers import Attention, Block, Grid
 
 
 @strict

@@ -11,9 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hf_vit.data.augment import blend
 from hf_vit.data.catalog import load_catalog
 from hf_vit.data.examples import Example
-from hf_vit.data.preprocess import beside
+from hf_vit.data.preprocess import send
 from hf_vit.errors import HfVitError
 from hf_vit.models.base import Encoder, ImageClassifier
 from hf_vit.models.linformer import HFLinformerConfig, SequenceProjection
@@ -64,8 +65,8 @@ class Imitation:
 
     def __call__(self, model: nn.Module, pixels: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
         # Half are blends: the teacher can label any picture, and a few are soon learnt by heart.
-        shares = beside(pixels, torch.rand(len(pixels), 1, 1, 1).sub(0.5).clamp(min=0))
-        pixels = pixels.lerp(pixels.roll(1, 0), shares)
+        shares = torch.rand(len(pixels), 1, 1, 1).sub(0.5).clamp(min=0)
+        pixels = blend(pixels, send(shares, pixels.device))
         with torch.no_grad(), self.runtime.autocast():
             wanted = self.teacher(pixels, output_hidden_states=True)
         got = model(pixel_values=pixels, output_hidden_states=True)

@@ -1,7 +1,7 @@
 """A head on a frozen encoder: the first stage of every effort, and the last after tuning."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,8 +33,7 @@ def _readings(encoder: Encoder) -> list[dict[str, Any]]:
     """
     depth = len(encoder.blocks)
     earlier = sorted({depth * sixth // 6 - 1 for sixth in range(1, 6)} - {-1})
-    poolings = list(get_args(type(encoder.config).__dataclass_fields__["pooling"].type))
-    poolings = [each for each in poolings if "class" in each] or poolings
+    poolings = [each for each in encoder.config.poolings if "class" in each] or ["mean"]
     readings = [(pooling, list[int]()) for pooling in poolings]
     readings += [(poolings[-1], blocks) for blocks in (earlier[-2:], earlier) if blocks]
     return [{"pooling": pooling, "extra_pooled_blocks": blocks} for pooling, blocks in readings]

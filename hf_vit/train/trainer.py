@@ -168,6 +168,9 @@ class ImageTrainer(Trainer):
         self.model_accepts_loss_kwargs = False  # The objective is a mean over its batch.
         options, self.options, self.dtype = job.options, job.options, job.runtime.dtype
         self.preprocessing, self.objective, self.rate_of = preprocessing, objective, rate_of
+        # A pretrained BatchNorm keeps its statistics, which small batches would only blur.
+        modules = self.model.modules() if options.pretrained else ()
+        self.settled_norms = [each for each in modules if isinstance(each, nn.BatchNorm2d)]
         self.augment = Augmentation(
             options.min_crop, options.flips, options.colour_jitter, options.trivial_augment
         )
@@ -177,10 +180,8 @@ class ImageTrainer(Trainer):
     ) -> Any:
         pixels, rows = inputs["pixels"], torch.tensor(inputs["rows"])
         if model.training:
-            # A pretrained BatchNorm keeps its statistics, which small batches would only blur.
-            for module in model.modules() if self.options.pretrained else ():
-                if isinstance(module, nn.BatchNorm2d):
-                    module.eval()
+            for norm in self.settled_norms:
+                norm.eval()
             # Chance follows from the seed, the epoch and the image, so that a resumed run, or
             # another batch size, sees the same pictures.
             when = [self.args.seed, int(self.state.epoch or 0)]

@@ -10,7 +10,8 @@ import evaluate
 import torch
 from torch import Tensor, nn
 
-from hf_vit.data.preprocess import Preprocessing, beside
+from hf_vit.data.augment import blend
+from hf_vit.data.preprocess import Preprocessing, send
 from hf_vit.errors import needs_extra
 from hf_vit.models.base import ImageClassifier, classification_loss
 from hf_vit.train.head import Targets, calibrate
@@ -49,15 +50,13 @@ class Supervised:
 
     def __call__(self, model: nn.Module, pixels: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
         targets = self.targets.take(rows)
-        wanted, weights = beside(pixels, targets.dense()), beside(pixels, targets.weights)
+        wanted, weights = (send(each, pixels.device) for each in (targets.dense(), targets.weights))
         if model.training:
             even = 1 / (2 if targets.multi_label else targets.classes)
             wanted = wanted + self.smoothing * (even - wanted)
             if self.mixup:
                 share = torch.distributions.Beta(self.mixup, self.mixup).sample().item()
-                pixels, wanted, weights = (
-                    each.lerp(each.roll(1, 0), share) for each in (pixels, wanted, weights)
-                )
+                pixels, wanted, weights = (blend(each, share) for each in (pixels, wanted, weights))
         logits = model(pixel_values=pixels).logits
         return classification_loss(logits, wanted, targets.multi_label, weights), logits
 

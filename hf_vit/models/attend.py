@@ -1,0 +1,92 @@
+"""softmax(query × key) × value, for [batch, heads, tokens, width], by the fastest way there is."""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import wrap_torch_function
+
+from .fast import CPU_HAS_BF16, eager_cpu, needs_grad
+
+# Up to this many scores a head, all are computed at once and kept for the backward pass.
+_SHORT = 400 * 400
+# Past it they are computed in slices that stay in the CPU's caches, of this many for each thread.
+_SLICE_SCORES = 1_000_000
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, drop: float) -> Tensor:
+    # In bf16 on a CPU, plain matrix products are twice as fast as the fused kernel.
+    if CPU_HAS_BF16 and eager_cpu(query) and query.dtype == torch.bfloat16 and not drop:
+        if query.numel() and query.shape[-2] * key.shape[-2] <= _SHORT:
+            return softmax_product(attention_scores(query, key, bias), value)
+        if query.numel() and bias is None:
+            return sliced_attention(query, key, value)
+    return F.scaled_dot_product_attention(query, key, value, bias, drop)
+
+
+def _scaled(query: Tensor) -> Tensor:
+    return query.clone(memory_format=torch.contiguous_format).mul_(query.shape[-1] ** -0.5)
+
+
+def attention_scores(query: Tensor, key: Tensor, bias: Tensor | None) -> Tensor:
+    scores = _scaled(query) @ key.contiguous().mT
+    return scores if bias is None else scores.add_(bias)
+
+
+def softmax_product(scores: Tensor, value: Tensor) -> Tensor:
+    """`scores.softmax(-1) @ value`, on a CPU."""
+    if not needs_grad(scores, value):
+        # Most of a softmax's time goes into each row's maximum, which only guards the range.
+        # bf16 has the range of fp32, so it is cheaper to check afterwards.
+        weights = scores.exp()
+        totals = weights.sum(-1, keepdim=True)
+        lowest, highest = totals.aminmax()
+        if lowest > 1e-30 and highest < 1e30:
+            return (weights @ value).div_(totals)
+    return scores.softmax(-1) @ value
+
+
+@wrap_torch_function(lambda *tensors: tensors)  # so that explanations can swap it
+def sliced_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """In memory that grows with the tokens, and not with their square."""
+    by_head = (each.contiguous().flatten(0, 1) for each in (_scaled(query), key, value))
+    return _Sliced.apply(*by_head).view(query.shape)
+
+
+def _slices(query: Tensor, key: Tensor) -> Iterator[tuple[slice, slice]]:
+    """Heads and queries: several whole heads or, where one is too large, part of it."""
+    rows = max(1, _SLICE_SCORES * torch.get_num_threads() // key.shape[1])
+    heads = max(1, rows // query.shape[1])
+    for head, row in product(range(0, len(query), heads), range(0, query.shape[1], rows)):
+        yield slice(head, head + heads), slice(row, row + rows)
+
+
+class _Sliced(torch.autograd.Function):
+    """The backward pass computes each slice's weights again."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        ctx.save_for_backward(query, key, value)
+        out = torch.empty_like(query)
+        for heads, rows in _slices(query, key):
+            out[heads, rows] = softmax_product(query[heads, rows] @ key[heads].mT, value[heads])
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        query, key, value = ctx.saved_tensors
+        grad, for_query = grad.contiguous(), torch.zeros_like(query)
+        # Summed in fp32, and transposed, so that the large factor of each product never is.
+        for_key, for_value = (torch.zeros(key.mT.shape) for _ in range(2))
+        for heads, rows in _slices(query, key):
+            weights = (query[heads, rows] @ key[heads].mT).softmax(-1)
+            for_value[heads] += grad[heads, rows].mT @ weights
+            if any(ctx.needs_input_grad[:2]):
+                for_weights = grad[heads, rows] @ value[heads].mT
+                for_scores = torch._softmax_backward_data(for_weights, weights, -1, weights.dtype)
+                for_query[heads, rows] = for_scores @ key[heads]
+                for_key[heads] += query[heads, rows].mT @ for_scores
+        return for_query, for_key.to(key.dtype).mT, for_value.to(value.dtype).mT

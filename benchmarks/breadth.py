@@ -8,7 +8,6 @@ libraries imported already; the last table has the whole processes.
 import os
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
@@ -24,7 +23,6 @@ from hf_vit import cli
 os.environ.update(cli.ENVIRONMENT)  # for the peers too
 
 import breadth_peers as peers
-from gradio_client import Client, handle_file
 
 from hf_vit import Classifier, finetune
 from hf_vit.demo.serve import launch, load_models
@@ -56,7 +54,12 @@ class Case(NamedTuple):
     stock: Path
     side: int
     work: Path
-    linformer: bool
+    architecture: str
+
+    @property
+    def epochs(self) -> int:
+        """As many as our recipes have."""
+        return 6 if self.architecture == "VT" else 3
 
     @property
     def table(self) -> Path:
@@ -77,7 +80,13 @@ def command(*words: object) -> None:
 
 def convert(case: Case, out: Any = None) -> None:
     distil = ("--to", "linformer", "--data", case.table, "--steps", len(case.few))
-    command("convert", case.stock, "--out", out or case.out(), *distil * case.linformer)
+    command(
+        "convert",
+        case.stock,
+        "--out",
+        out or case.out(),
+        *distil * (case.architecture == "Linformer"),
+    )
 
 
 def prepare(case: Case) -> None:
@@ -100,13 +109,7 @@ def explain(case: Case) -> None:
 
 
 def endpoint(case: Case, name: str) -> float:
-    client = Client(launch(load_models([case.work / "model"])).local_url, verbose=False)
-    client.predict(handle_file(case.few[0]), api_name="/classify")
-    uploads = [handle_file(file) for file in (case.files[:2000] if name == "batch" else case.few)]
-    start = time.perf_counter()
-    for upload in [uploads] if name == "batch" else uploads:
-        client.predict(upload, api_name=f"/{name}")
-    return time.perf_counter() - start
+    return peers.requests(launch(load_models([case.work / "model"])).local_url, case, name)
 
 
 def on_model(name: str, words: Callable[[Case], list[Any]]) -> Callable[[Case], None]:
@@ -140,7 +143,10 @@ ROWS: dict[str, tuple[Callable[[Case], Any], Callable[..., Any] | None]] = {
     "optimize": (on_model("optimize", lambda c: ["--data", c.table, "--out", c.out()]), None),
     "export": (on_model("export", lambda case: ["--out", case.out()]), peers.export),
     **{
-        f"demo /{name}": (partial(endpoint, name=name), peers.demo if name == "classify" else None)
+        f"demo /{name}": (
+            partial(endpoint, name=name),
+            partial(peers.demo, name=name) if name in ("classify", "explain", "batch") else None,
+        )
         for name in ENDPOINTS
     },
 }
@@ -160,13 +166,14 @@ def measure(case: Case, title: str, peer: bool = False) -> tuple[float, float]:
 def column(architecture: str, name: str, titles: list[str], scratch: Path) -> list[str]:
     *counts, size, side = INPUTS[name]
     kind, config = STOCK[architecture]
-    stock = in_fork(partial(make_checkpoint, scratch / "stock", kind, side, **config)).value
     cases = []
     for (images, classes), few in zip(counts, (1, 10), strict=True):
         make_images(folder := scratch / str(images), images, classes, size)
         (work := scratch / f"work{images}").mkdir()
+        make = partial(make_checkpoint, work / "stock", kind, side, num_labels=classes, **config)
+        stock = in_fork(make).value
         files = sorted(folder.glob("*/*"))[:few]
-        cases.append(Case(folder, files, stock, side, work, architecture == "Linformer"))
+        cases.append(Case(folder, files, stock, side, work, architecture))
         measure(cases[-1], "")
     cells, by_peer = [], {}
     for title in titles:

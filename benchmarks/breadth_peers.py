@@ -1,6 +1,7 @@
 """What one would use in hf-vit's place, for breadth.py. Each takes that file's `Case`."""
 
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from pytorch_grad_cam.utils.image import show_cam_on_image
 from transformers import AutoImageProcessor, AutoModelForImageClassification, pipeline
 
 from hf_vit.inference.onnx import Logits
+from hf_vit.inference.runtime import Runtime
 
 
 def inspect(case: Any) -> None:
@@ -29,18 +31,19 @@ def inspect(case: Any) -> None:
 
 
 def train(case: Any) -> None:
-    stock_recipe.main(str(case.table), "1e-4", case.out(), str(case.stock), "3", str(case.side))
+    words = case.table, 1e-4, case.out(), case.stock, case.epochs, case.side
+    stock_recipe.main(*map(str, words))
 
 
 def _pipeline(model: Path) -> Any:
-    return pipeline("image-classification", str(model), dtype=torch.bfloat16)
+    return pipeline("image-classification", str(model), dtype=Runtime.choose().dtype)
 
 
 def predict(case: Any, model: Path | None = None) -> None:
     _pipeline(model or case.stock)(case.files, batch_size=16)
 
 
-def explain(case: Any, out: str | None = None) -> None:
+def _grad_cam(case: Any) -> Callable[[Any], Image.Image]:
     model = AutoModelForImageClassification.from_pretrained(case.stock)
     processor = AutoImageProcessor.from_pretrained(case.stock)
     kinds = torch.nn.LayerNorm, transformers.models.resnet.modeling_resnet.ResNetStage
@@ -51,14 +54,22 @@ def explain(case: Any, out: str | None = None) -> None:
         return x if x.ndim == 4 else x[:, -side * side :].mT.unflatten(2, (side, side))
 
     layer = layers[-3 if isinstance(layers[-1], torch.nn.LayerNorm) else -1]
-    with GradCAM(Logits(model), [layer], as_image) as cam:
-        for number, file in enumerate(case.few):
-            image = transformers.image_utils.load_image(str(file))
-            cells = cam(processor(image, return_tensors="pt").pixel_values, None)[0]
-            heat = np.asarray(Image.fromarray(cells).resize(image.size)).clip(0, 1)
-            overlay = show_cam_on_image(np.float32(image) / 255, heat, use_rgb=True)
-            if out:
-                Image.fromarray(overlay).save(f"{out}/{number}.png", compress_level=1)
+    cam = GradCAM(Logits(model), [layer], as_image)
+
+    def overlay(image: Image.Image) -> Image.Image:
+        cells = cam(processor(image, return_tensors="pt").pixel_values, None)[0]
+        heat = np.asarray(Image.fromarray(cells).resize(image.size)).clip(0, 1)
+        return Image.fromarray(show_cam_on_image(np.float32(image) / 255, heat, use_rgb=True))
+
+    return overlay
+
+
+def explain(case: Any, out: str | None = None) -> None:
+    overlay = _grad_cam(case)
+    for number, file in enumerate(case.few):
+        picture = overlay(transformers.image_utils.load_image(str(file)))
+        if out:
+            picture.save(f"{out}/{number}.png", compress_level=1)
 
 
 def explain_to_files(case: Any) -> None:
@@ -72,12 +83,33 @@ def export(case: Any) -> None:
     torch.onnx.export(model, (torch.zeros(2, 3, case.side, case.side),), f"{case.out()}/m.onnx")
 
 
-def demo(case: Any) -> float:
-    run = _pipeline(case.stock)
-    app = gr.Interface(lambda image: run(image), gr.Image(type="pil"), gr.JSON(), api_name="run")
-    client = Client(app.launch(prevent_thread_lock=True, quiet=True)[1], verbose=False)
-    client.predict(handle_file(case.few[0]), api_name="/run")
+def demo(case: Any, name: str) -> float:
+    """A plain Gradio app with the same endpoint."""
+    run, overlay = _pipeline(case.stock), _grad_cam(case) if name == "explain" else None
+
+    def explained(image: Image.Image) -> Any:
+        image.thumbnail((1024, 1024))  # as ours does
+        return run(image), overlay(image)
+
+    function, given, shown = {
+        "classify": (lambda image: run(image), gr.Image(type="pil"), gr.JSON()),
+        "explain": (explained, gr.Image(type="pil"), [gr.JSON(), gr.Image(format="png")]),
+        "batch": (
+            lambda files: run([*map(str, files)], batch_size=16),
+            gr.File(file_count="multiple"),
+            gr.JSON(),
+        ),
+    }[name]
+    app = gr.Interface(function, given, shown, api_name=name)
+    return requests(app.launch(prevent_thread_lock=True, quiet=True)[1], case, name)
+
+
+def requests(url: str, case: Any, name: str) -> float:
+    """The seconds that an endpoint takes, after a first request."""
+    client = Client(url, verbose=False)
+    uploads = [handle_file(file) for file in (case.files[:2000] if name == "batch" else case.few)]
+    client.predict(uploads[:1] if name == "batch" else uploads[0], api_name=f"/{name}")
     start = time.perf_counter()
-    for file in case.few:
-        client.predict(handle_file(file), api_name="/run")
+    for upload in [uploads] if name == "batch" else uploads:
+        client.predict(upload, api_name=f"/{name}")
     return time.perf_counter() - start

@@ -47,7 +47,7 @@ def on_the_input(classifier: Classifier, file: Path, method: str) -> np.ndarray:
 
 def grad_cam(name: str, pixels: torch.Tensor) -> list[np.ndarray]:
     """At the last block's first norm, or Swin's final one."""
-    classifier = Classifier.from_pretrained(name, dtype="float32")
+    classifier = Classifier.from_pretrained(name, device="cpu", dtype="float32")
     encoder = classifier.model.encoder
     grid = encoder.grids(224, 224)[-1]
     block = encoder.blocks[-1].requires_grad_()
@@ -67,7 +67,7 @@ def grad_cam(name: str, pixels: torch.Tensor) -> list[np.ndarray]:
 def faithfulness(models: dict[str, tuple[str, list[Path]]]) -> None:
     header(["Model", "Images", "Evidence", "Grad-CAM", "Ratio", "Rollout", "Cost, forward passes"])
     for title, (name, files) in models.items():
-        classifier = Classifier.from_pretrained(name)
+        classifier = Classifier.from_pretrained(name, device="cpu")
         pixels = torch.stack([classifier.preprocessing.load(file) for file in files])
         evidence, rollout = (
             flip_rate(
@@ -104,7 +104,7 @@ def localization(models: dict[str, str]) -> None:
     )
     header(["Model", "Pairs with both on their own half", "Peak on the pet"])
     for title, name in models.items():
-        classifier, on_pet, both_right = Classifier.from_pretrained(name), [], []
+        classifier, on_pet, both_right = Classifier.from_pretrained(name, device="cpu"), [], []
         alone = {file: classifier.explain(file) for file in files}
         for file, explanation in alone.items():
             trimap = Image.open(folder / "trimaps" / f"{file.stem}.png").resize(explanation.size, 0)

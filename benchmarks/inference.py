@@ -10,12 +10,13 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from common import PAIRS, data_folder, header, hf_vit, race, row  # isort: skip
+
 import numpy as np
 import pandas as pd
 import timm
 import torch
 import transformers
-from common import PAIRS, data_folder, header, hf_vit, race, row
 
 from hf_vit import Classifier
 from hf_vit.inference.onnx import export_onnx
@@ -57,7 +58,7 @@ def from_files(scratch: Path) -> None:
     for title, (name, _) in PAIRS.items():
         stock, ours = (
             transformers.pipeline("image-classification", name),
-            Classifier.from_pretrained(name),
+            Classifier.from_pretrained(name, device="cpu"),
         )
         speeds, accuracies = [], []
         for predict in (stock, ours.predict):
@@ -136,7 +137,7 @@ def optimized(scratch: Path) -> None:
         name, design = PAIRS[title]
         out = scratch / f"{design}-optimized"
         optimize(title, name, scratch / "search.csv", out)
-        original = Classifier.from_pretrained(name)
+        original = Classifier.from_pretrained(name, device="cpu")
         normalize, load = original.preprocessing.normalize, original.preprocessing.load
         pixels = torch.stack([load(file) for file in held_out.file])
         calibration = normalize(torch.stack([load(file) for file in search.file[:32]]))
@@ -149,7 +150,7 @@ def optimized(scratch: Path) -> None:
         }
         runners |= {
             "hf-vit": original.logits,
-            "hf-vit optimized": Classifier.from_pretrained(out).logits,
+            "hf-vit optimized": Classifier.from_pretrained(out, device="cpu").logits,
         }
         header(["Runner", "Batch 1", "Batch 16", "Top-1"])
         for key, run in runners.items():
@@ -176,7 +177,10 @@ def pets(scratch: Path, model: str) -> None:
     test = load_catalog(folder / "test_labels.csv").examples
     header(["Model", "Images/s from files", "Test accuracy"])
     for title, name in (("default", model), ("optimized", scratch / "pets")):
-        classifier, sources = Classifier.from_pretrained(name), [each.source for each in test]
+        classifier, sources = (
+            Classifier.from_pretrained(name, device="cpu"),
+            [each.source for each in test],
+        )
         seconds = race({"": lambda c=classifier, s=sources: c.probabilities(s)}, 1)[""]
         right = [
             a[0]["label"] in e.labels

@@ -20,7 +20,7 @@ SIDES, SECOND_SIDE, IMAGES = (224, 384, 512, 768, 1024, 1536), 448, 200
 
 def costs(name: str) -> list[tuple[float, float]]:
     """Milliseconds and peak MB for one image of each size. Sizes rise, and so the peak does."""
-    classifier, found = Classifier.from_pretrained(name), []
+    classifier, found = Classifier.from_pretrained(name, device="cpu"), []
     for side in SIDES:
         x = torch.randint(256, (1, 3, side, side), dtype=torch.uint8)
         seconds = race({"": lambda x=x: classifier.logits(x)}, 9 if side < 1000 else 3)[""]

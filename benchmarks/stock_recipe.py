@@ -54,7 +54,7 @@ def main(
         per_device_train_batch_size=16,
         per_device_eval_batch_size=16,
         warmup_steps=0.1,
-        bf16=True,
+        bf16=torch.cuda.is_available() or torch.cpu._is_avx512_bf16_supported(),
         use_cpu=not torch.cuda.is_available(),
         dataloader_num_workers=12 if torch.cuda.is_available() else 0,
         remove_unused_columns=False,

@@ -92,7 +92,7 @@ class Handler(BaseHTTPRequestHandler):
         self.answer({"url": f"{self.server.url}/{name}"})
 
     def describe(self, repo, name):
-        siblings = [{"rfilename": file} for file in repo["files"]]
+        siblings = [{"rfilename": file, "blobId": _blob(c)} for file, c in repo["files"].items()]
         for sibling, content in zip(siblings, repo["files"].values(), strict=True):
             if sibling["rfilename"].endswith(".safetensors"):
                 digest = hashlib.sha256(content).hexdigest()

@@ -129,3 +129,11 @@ def test_real_files_have_their_known_values(real_data):
     # Its colours are in Display P3.
     phone = files["iphone_13_pro_max.HEIC"]
     assert abs(levels(phone)[::20, ::20] - np.asarray(Image.open(phone))[::20, ::20]).mean() > 0.3
+
+
+@pytest.mark.parametrize(("orientation", "size"), [(1, (801, 804)), (6, (804, 801))])
+def test_a_reduced_jpeg_that_looks_square_keeps_its_true_size(orientation, size):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    decoded = decode(encoded(picture(size=(801, 804)), "JPEG", exif=exif), min_side=100)
+    assert (decoded.image.size, decoded.full_size) == ((101, 101), size)

@@ -250,3 +250,42 @@ def test_spellings_of_a_label_are_one_class(cli, tmp_path):
     table = "file,label\n" + "".join(f"{n}.jpg,{label}\n" for n, label in enumerate(labels))
     write_files(tmp_path, [*(f"{n}.jpg" for n in range(6)), ("labels.csv", table)])
     assert cli("inspect", tmp_path, "--json").json["classes"] == ["cat", "dog"]
+
+
+def test_lists_of_flags_are_several_labels():
+    photos = [picture(seed=n) for n in range(3)]
+    flags = datasets.Dataset.from_dict({"image": photos, "labels": [[1, 0, 1], [0, 0, 1], [0] * 3]})
+    ids = datasets.Dataset.from_dict({"image": photos, "labels": [[0, 2], [2], []]})
+    assert counts(flags)[0] == counts(ids)[0] == {"train:0+2": 1, "train:2": 1, "train:": 1}
+
+
+def test_a_file_named_like_a_column_hides_no_header(tmp_path):
+    rows = "image,label,patient\n1,cat,p\n2,cat,p\n3,dog,q\nimage.jpg,dog,q"
+    found, catalog = counts(write_files(tmp_path, [*FOUR[:3], "image.jpg", ("labels.csv", rows)]))
+    assert found == CAT_DOG and {each.group for each in catalog.examples} == {"p", "q"}
+
+
+@pytest.mark.parametrize("splits", [["all"], ["train", "test"]])
+def test_folders_above_absolute_paths_are_no_splits(splits, tmp_path):
+    files = sorted(write_files(tmp_path / "dev/project", inside(*splits)).rglob("*.jpg"))
+    (tmp_path / "list.csv").write_text("".join(f"{file},{file.parent.name}\n" for file in files))
+    assert counts(tmp_path / "list.csv")[0] == (CAT_DOG if len(splits) == 1 else SPLIT)
+
+
+def test_namesakes_are_told_apart_by_their_labels(tmp_path):
+    rows = "file,label,patient\n1.jpg,cat,a\n2.jpg,cat,b\n1.jpg,dog,c\n2.jpg,dog,d"
+    catalog = counts(write_files(tmp_path, [*PETS, ("labels.csv", rows)]))[1]
+    assert {e.source.name: e.group for e in catalog.examples} == dict(
+        zip(PETS, "abcd", strict=True)
+    )
+
+
+def test_an_option_that_would_do_nothing_is_refused(tmp_path):
+    write_files(tmp_path, LAYOUTS["table"][0])
+    for data, name, value in [
+        (tmp_path, "stream", 2),
+        (tmp_path / "labels.csv", "labels", "other.csv"),
+        (pets_dataset(), "labels", "other.csv"),
+    ]:
+        with pytest.raises(HfVitError, match=f"--{name}"):
+            counts(data, **{name: value})

@@ -7,10 +7,13 @@ from helpers import DESIGNS, class_folders, picture, tiny_model
 from transformers import AutoModelForImageClassification
 
 from hf_vit import Classifier
-from hf_vit.inference.cascade import Cascade, Form, Stage, margins
+from hf_vit.data.catalog import Catalog
+from hf_vit.data.examples import Example
+from hf_vit.inference.cascade import Cascade, Form, Stage, margins, save_plan
 from hf_vit.inference.int8 import has_int8, quantized
 from hf_vit.inference.merging import Merging
 from hf_vit.inference.runtime import Runtime
+from hf_vit.optimize import run
 from hf_vit.optimize.calibration import calibrate
 from hf_vit.optimize.search import Judge, Trial, plans
 
@@ -109,3 +112,25 @@ def test_merging_identical_patches_changes_nothing():
     merged, whole = encoder(x, merge=Merging(0.3, encoder.blocks)), encoder(x)
     assert (merged.last_hidden_state.shape[1], whole.last_hidden_state.shape[1]) == (24, 65)
     torch.testing.assert_close(merged.pooler_output, whole.pooler_output, atol=1e-4, rtol=1e-4)
+
+
+def test_a_saved_plan_answers_as_it_did(trained, tmp_path):
+    folder = shutil.copytree(trained, tmp_path / "m")
+    plain = Classifier.from_pretrained(folder, device="cpu", dtype="float32")
+    head, pixels = plain.model.head, torch.randint(256, (8, 3, 32, 32), dtype=torch.uint8)
+    stages = [Stage(Form((16, 16), False, 0.3), -head.weight, head.bias)]
+    save_plan(folder, plain.model, stages, {}, {})
+    answers = Classifier.from_pretrained(folder, device="cpu", dtype="float32").logits(pixels)
+    assert not answers.allclose(plain.logits(pixels), atol=0.1)
+    torch.testing.assert_close(
+        answers, Cascade(plain.model, plain.preprocessing, stages, None)(pixels)
+    )
+
+
+def test_large_groups_all_take_part(trained, monkeypatch):
+    monkeypatch.setattr(run, "MOST_IMAGES", 30)
+    examples = [Example(None, (("red", "blue")[n % 2],), "train", f"g{n % 12}") for n in range(600)]
+    catalog = Catalog("slides", examples, [], [], None)
+    search, confirm, _ = run._choose_images(catalog, Classifier.from_pretrained(trained))
+    searched, confirmed = ({each.group for each in part} for part in (search, confirm))
+    assert (len(search), len(confirm), len(searched), len(confirmed - searched)) == (20, 10, 8, 4)

@@ -2,12 +2,14 @@ import csv
 import io
 import json
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from helpers import COLOURS, DESIGNS, ROOT, encoded, picture, python, write_files
+from helpers import COLOURS, DESIGNS, ROOT, encoded, picture, python, stock_checkpoint, write_files
 from PIL import Image
+from transformers import pipeline
 
 from hf_vit import Classifier, HfVitError, load_image
 
@@ -111,3 +113,25 @@ def test_help_and_inspect_need_no_torch(colours):
     script = "import sys; sys.modules['torch'] = None; from hf_vit.cli import run; run()"
     assert "--effort" in python("-c", script, "train", "--help").stdout
     assert "63 images" in python("-c", script, "inspect", colours).stdout
+
+
+def test_a_lone_logit_is_read_as_pipeline_reads_it(tmp_path):
+    stock_checkpoint("vit", tmp_path, num_labels=1)
+    [theirs] = pipeline("image-classification", str(tmp_path), device="cpu")(picture())
+    [ours] = Classifier.from_pretrained(tmp_path, dtype="float32").predict(picture())
+    assert ours["score"] == pytest.approx(theirs["score"], abs=1e-3) and ours["score"] < 0.99
+
+
+def test_a_compiled_classifier_answers_alike(trained, monkeypatch):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    plain, compiled = (Classifier.from_pretrained(trained, compile=c) for c in (False, True))
+    assert compiled.probabilities(picture()) == pytest.approx(
+        plain.probabilities(picture()), abs=0.02
+    )
+    assert len(graphs) == 1

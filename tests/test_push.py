@@ -101,6 +101,13 @@ def test_public_or_occupied_repositories_are_refused(hub, cli, trained, tiny):
     assert "only under someone" in cli("push", trained, "stranger/model").err
 
 
+def test_a_space_is_pushed_again_unless_it_was_changed(hub, cli, trained):
+    command = ("push", trained, REPO, "--space", "someone/app")
+    assert cli(*command).status == cli(*command).status == 0
+    hub.repos["space", "someone/app"]["files"]["app.py"] += b"# my own change"
+    assert "--overwrite" in cli(*command).err
+
+
 @pytest.mark.parametrize("fault", [429, 500, "drop"])
 def test_passing_trouble_is_retried_and_lasting_trouble_explained(fault, hub, cli, trained):
     hub.commit_faults = [fault] * 3

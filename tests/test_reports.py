@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import re
 import shutil
 
 import numpy as np
@@ -26,6 +27,10 @@ def test_metrics_match_scikit_learn():
     assert (ours["precision"], ours["recall"], ours["f1"]) == pytest.approx(expected)
     assert ours["auc"] == pytest.approx(
         reference.roc_auc_score(labels, probabilities, multi_class="ovr")
+    )
+    tied = score(probabilities.round(1), np.eye(3, dtype=bool)[labels], list("abc"), False)
+    assert tied["per_class"][0]["auc"] == pytest.approx(
+        reference.roc_auc_score(labels == 0, probabilities.round(1)[:, 0])
     )
     assert wilson_interval(81, 263) == pytest.approx((0.2553, 0.3662), abs=1e-4)
 
@@ -68,7 +73,7 @@ def test_hostile_labels_stay_text(cli, tiny, tmp_path):
     report, card = (tmp_path / "m.run/report.html").read_text(), (out / "README.md").read_text()
     assert "<script" not in report + card and "&lt;script&gt;" in report and "](y)" not in card
     assert "&lt;b&gt;wrong.png" in report.partition("Likely wrong labels")[2]
-    assert "http" not in report.replace("base64", "\0").partition("\0")[0]
+    assert "http" not in re.sub(r"base64,[\w+/=]+", "", report)
     rows = list(csv.DictReader(io.StringIO(cli("predict", out, tmp_path / "data/=1+1/0.png").out)))
     assert rows[0]["label"] == "'=1+1"
 

@@ -38,6 +38,7 @@ def test_killed_and_resumed_equals_uninterrupted(design, cli, tiny, colours, tmp
     options = flags(
         **QUICK,
         **start,
+        device="cpu",  # A GPU's sums differ from run to run.
         save_steps=4,
         drop_path_rate=0.2,
         muon=True,
@@ -82,7 +83,10 @@ def test_a_full_disk_leaves_a_checkpoint_for_the_same_run_alone(cli, tiny, tmp_p
 
 
 def test_the_feature_pass_resumes(tiny, tmp_path, monkeypatch):
-    data, options = class_folders(tmp_path / "data", 100), {"model": tiny["vit"], "effort": "fast"}
+    data, options = (
+        class_folders(tmp_path / "data", 100),
+        {"model": tiny["vit"], "effort": "fast", "device": "cpu"},
+    )
     monkeypatch.setattr(features, "BATCHES_A_WRITE", 1)
     whole, batches, seen = finetune(data, tmp_path / "whole", **options), features.pixel_batches, []
 

@@ -25,7 +25,7 @@ from sklearn.linear_model import LogisticRegression
 
 from hf_vit import Classifier, HfVitError, finetune
 from hf_vit.data.augment import DRAWS, Augmentation
-from hf_vit.train import trainer
+from hf_vit.train import head, trainer
 from hf_vit.train.head import Problem, Targets, calibrate
 from hf_vit.train.muon import Muon
 from hf_vit.train.recipe import resolve
@@ -191,6 +191,20 @@ def test_the_head_is_logistic_regression():
         LogisticRegression(C=1 / (1e-3 * 200), tol=1e-8).fit(turned, labels).predict_proba(turned)
     )
     assert ours.numpy() == pytest.approx(theirs, abs=0.01)
+
+
+def test_a_sample_of_many_classes_chooses_as_all_would(monkeypatch):
+    chance, labels = torch.Generator().manual_seed(0), torch.arange(480) % 60
+    features = torch.randn(480, 48, generator=chance)
+    features[:, 24:] += torch.randn(60, 24, generator=chance)[labels]
+    candidates, folds = [torch.arange(24), torch.arange(24, 48)], torch.arange(480) // 60 % 4
+    targets, accuracy = Targets(labels, torch.ones(480), 60), []
+    for compared in (15, 60):
+        monkeypatch.setattr(head, "CLASSES_COMPARED", compared)
+        choice = head.choose_head(features, candidates, targets, folds, "cpu")
+        assert choice.candidate == 1 and choice.logits.shape == (480, 60)
+        accuracy.append(targets.take(choice.held_out).right(choice.logits).float().mean())
+    assert accuracy[0] > accuracy[1] - 0.02 > 0.7
 
 
 def test_calibration_undoes_overconfidence():

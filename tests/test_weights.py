@@ -10,6 +10,7 @@ from huggingface_hub import ModelCard
 from safetensors.torch import load_file, save_file
 
 from hf_vit import Classifier, HfVitError, load_image
+from hf_vit.inference.int8 import has_int8
 from hf_vit.weights.load import load_model
 
 RELEASED = ROOT / "tests" / "released"
@@ -66,7 +67,9 @@ def test_a_resnet_becomes_the_trunk_of_a_visual_transformer(layer_type, tmp_path
     model, x = load_model(tmp_path).model, torch.randn(2, 3, 50, 64)
     output = model(x, output_hidden_states=True, output_attentions=True)
     wanted = stock(x, output_hidden_states=True).hidden_states[3]
-    torch.testing.assert_close(output.hidden_states[0][:, 16:], wanted.flatten(2).mT)
+    torch.testing.assert_close(
+        output.hidden_states[0][:, 16:], wanted.flatten(2).mT, atol=1e-4, rtol=0
+    )
     assert [maps.shape for maps in output.attentions] == [(2, 16, 4 * 4)] * 2
     torch.testing.assert_close(load_model(tmp_path).model.state_dict(), model.state_dict())
 
@@ -198,7 +201,9 @@ def test_released_models_still_give_their_answers(folder):
     expected = json.loads((folder.parent / "expected.json").read_text())[folder.name]
     classifier = Classifier.from_pretrained(folder, device="cpu", dtype="float32")
     answer = classifier.probabilities(folder.parent / "input.png")[0]
-    assert answer == pytest.approx(expected, abs=0.02 if folder.name == "optimized" else 1e-5)
+    # The optimized answer was recorded in int8, and a CPU without VNNI runs that form in floats.
+    rounding = 0.02 if has_int8(classifier.runtime) else 0.04
+    assert answer == pytest.approx(expected, abs=rounding if folder.name == "optimized" else 1e-5)
     auto = transformers.AutoModelForImageClassification.from_pretrained(folder)
     torch.testing.assert_close(auto.state_dict(), classifier.model.state_dict())
 

@@ -81,7 +81,8 @@ def inspect(args: Namespace) -> Answer:
 
 
 def predict(args: Namespace) -> Answer:
-    from hf_vit.inference.batch import Predictions, new_file
+    from hf_vit.inference.batch import Predictions
+    from hf_vit.inference.output import new_file, write_csv
 
     with new_file(args.out, args.overwrite) as file:
         job = Predictions(_classifier(args), args.inputs)
@@ -93,7 +94,7 @@ def predict(args: Namespace) -> Answer:
         if args.json and not file:
             facts["predictions"] = [dict(zip(columns, row, strict=True)) for row in rows]
         else:
-            job.write(file or sys.stdout, columns, rows)
+            write_csv(file or sys.stdout, columns, rows)
     facts |= {"images": job.answered, "skipped": [each._asdict() for each in job.skipped]}
     text = f"Classified {job.answered:,} images into {args.out}" if args.out else ""
     return Answer(facts, text, int(bool(job.skipped)))

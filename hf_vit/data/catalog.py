@@ -73,6 +73,8 @@ def classes_of(examples: list[Example]) -> list[str]:
 
 def find_examples(data: Any, options: DataOptions) -> tuple[list[Example], list[Skipped]]:
     """List and label everything, and decode nothing."""
+    if options.stream and (not is_hub_id(data) or os.path.exists(data)):
+        raise HfVitError("--stream is for a data set on the Hub. Leave it out for this one.")
     shards = []
     if isinstance(data, str | os.PathLike):
         path = Path(data).expanduser()
@@ -84,6 +86,8 @@ def find_examples(data: Any, options: DataOptions) -> tuple[list[Example], list[
             return sample_examples(), []
         elif not is_hub_id(data):
             raise HfVitError(f"{data} does not exist. Name a folder, zip, CSV or Hub data set.")
+    if options.labels:
+        raise HfVitError("--labels is for a folder or a zip of images. Use --label-column.")
     from hf_vit.data import hub  # `datasets` is slow to import
 
     if shards:

@@ -54,7 +54,7 @@ class Listing:
     skipped: list[Skipped] = field(default_factory=list)
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=128)  # half of the open files that macOS allows
 def _archive(path: str, *identity: int) -> zipfile.ZipFile:
     """One handle for each process: forked workers would otherwise share a file position."""
     return zipfile.ZipFile(path)

@@ -3,6 +3,7 @@
 import glob
 import io
 from collections.abc import Sequence
+from itertools import compress
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -106,7 +107,8 @@ def _read_split(rows: Any, name: str, split: str, options: DataOptions) -> list[
         columns,
     )
     others = without_label(columns, options.label_column)
-    group, split_column = group_column(others, options.group), names.find_column(others, ["split"])
+    group = group_column(others, options.group)
+    split_column = names.find_column(others, names.SPLIT_COLUMNS)
     rest = [column for column in columns if column not in (image, group, split_column)]
     typed = [] if options.label_column else [column for column in rest if class_names(column)]
     # A test split often has no label column at all.
@@ -121,7 +123,7 @@ def _read_split(rows: Any, name: str, split: str, options: DataOptions) -> list[
         label = _only(named or typed or rest, "label", columns)
         known = class_names(label)
         if known or hasattr(features[label], "feature"):
-            labels = [_named(value, known) for value in values(label)]
+            labels = _named(values(label), known)
         else:
             labels = read_labels(texts(label), label)
     groups = texts(group) if group else [""] * len(rows)
@@ -133,9 +135,16 @@ def _read_split(rows: Any, name: str, split: str, options: DataOptions) -> list[
     ]
 
 
-def _named(value: Any, known: list[str] | None) -> tuple[str, ...] | None:
-    """Data sets hide their test labels as -1."""
-    if value is None or value == -1:
-        return None
-    ids = value if isinstance(value, list) else [value]
-    return tuple(known[each] if known else str(each) for each in ids)
+def _named(values: list[Any], known: list[str] | None) -> list[tuple[str, ...] | None]:
+    """From a class id each, a list of them, or a list with a 0 or 1 for every class."""
+    # Data sets hide their test labels as -1.
+    rows = [None if v in (None, -1) else v if isinstance(v, list) else [v] for v in values]
+    given = [row for row in rows if row is not None]
+    width = len(given[0]) if given else 0
+    if width > 1 and all(len(row) == width and set(row) <= {0, 1} for row in given):
+        rows = [row and list(compress(range(width), row)) for row in rows]
+        known = known if known and len(known) == width else None
+    return [
+        None if row is None else tuple(known[each] if known else str(each) for each in row)
+        for row in rows
+    ]

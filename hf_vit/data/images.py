@@ -115,9 +115,11 @@ def _open(source: str | os.PathLike | bytes | Source) -> IO[bytes]:
 def _convert(
     image: Image.Image, stream: IO[bytes] | None, bit_depth: int | None, min_side: int | None
 ) -> Decoded:
-    long_side, short_side = max(image.size), min(image.size)
+    full_size = None
     # Asked the same of a HEIC, its plugin would hand back the embedded thumbnail.
     if min_side and stream is not None and image.format in ("JPEG", "MPO"):
+        on_its_side = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        full_size = (image.height, image.width) if on_its_side else image.size
         image.draft(None, (min_side, min_side))
     profile, own_depth = image.info.get("icc_profile"), None
     if (samples := deep_samples(image, stream)) is not None:
@@ -129,8 +131,7 @@ def _convert(
     ImageOps.exif_transpose(image, in_place=True)
     image = _to_srgb(image, profile)
     image.info = {}
-    size = (long_side, short_side) if image.width >= image.height else (short_side, long_side)
-    return Decoded(image, size, own_depth)
+    return Decoded(image, full_size or image.size, own_depth)
 
 
 def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:

@@ -1,6 +1,7 @@
 """Reading splits and labels from where files lie and what they are called."""
 
 from collections import Counter, defaultdict
+from itertools import takewhile
 
 from hf_vit.data.examples import Example
 from hf_vit.data.names import (
@@ -20,7 +21,7 @@ MASK_FOLDERS = {"annotations", "masks", "trimaps", "segmentations", "labels"}
 
 def read_layout(examples: list[Example]) -> None:
     """Fill in each example's split and labels, or its problem."""
-    entries, wrapper = _unwrap([(each, tuple(each.source.name.split("/"))) for each in examples])
+    entries, wrapper = _unwrap(_entries(examples))
     loose, folders = _children(entries)
     splits = _split_folders(folders, loose)
     if not splits:
@@ -43,6 +44,18 @@ def read_layout(examples: list[Example]) -> None:
         _label(*_unwrap(folders[name], split), known=known if known and split != "train" else None)
         if split == "train":
             known |= {class_key(label) for each, _ in folders[name] for label in each.labels or ()}
+
+
+def _entries(examples: list[Example]) -> list[Entry]:
+    """Absolute paths start at the last folder that they share. Those above it tell nothing."""
+    paths = [tuple(each.source.name.split("/")) for each in examples]
+    absolute = {path[:-1] for path in paths if path[0][1:] == ":" or not path[0]}
+    shared = takewhile(lambda names: len(set(names)) == 1, zip(*absolute, strict=False))
+    above = max(0, len(list(shared)) - 1)
+    return [
+        (example, path[above:] if path[:-1] in absolute else path)
+        for example, path in zip(examples, paths, strict=True)
+    ]
 
 
 def _children(entries: list[Entry]) -> tuple[list[Entry], dict[str, list[Entry]]]:

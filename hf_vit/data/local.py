@@ -24,6 +24,8 @@ def read_local(path: Path, options: DataOptions) -> tuple[list[Example], list[Sk
     if not path.is_dir() and not is_zip(path.name):
         if path.suffix.lower() not in (*TABLE_EXTENSIONS, ".txt"):
             raise HfVitError(f"{path} is not a folder, a zip or a CSV. {ACCEPTED_LAYOUTS}")
+        if options.labels:
+            raise HfVitError(f"{path} is a table itself. With --labels, name the images' folder.")
         return _read_lone_table(path, options)
     listing = list_files(path)
     examples = [Example(file) for file in listing.images]

@@ -105,7 +105,10 @@ def _columns(
         raise HfVitError(f"{file.name} is empty. {names.ACCEPTED_LAYOUTS}")
     top = rows[:30]
     known = {*names.FILE_COLUMNS, names.column_key(options.image_column or "file")}
-    start = next((n for n, row in enumerate(top) if any(map(is_image, row))), len(top))
+    # A header stays one even beside a file called image.jpg or label.png.
+    titles = {*known, "label", *names.LABEL_COLUMNS, *names.GROUP_COLUMNS, *names.SPLIT_COLUMNS}
+    cells_by_row = ([cell for cell in row if names.column_key(cell) not in titles] for row in top)
+    start = next((n for n, row in enumerate(cells_by_row) if any(map(is_image, row))), len(top))
     wide = [n for n in range(start) if sum(map(bool, top[n])) > 1]
     named = [n for n in range(start) if known & set(map(names.column_key, top[n]))]
     header: list[str] = []

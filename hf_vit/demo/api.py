@@ -3,14 +3,16 @@
 import html
 import tempfile
 from collections.abc import Callable, Iterable
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
 import gradio as gr
+from PIL import Image
 
 from hf_vit.demo.service import Service, upload
 from hf_vit.errors import HfVitError
+from hf_vit.inference.output import save_png
 
 # Every event takes its turn on the same few threads, as each would otherwise claim all cores.
 QUEUE: dict[str, Any] = {"concurrency_id": "models", "concurrency_limit": 2}
@@ -28,12 +30,15 @@ def plain_errors(function: Callable[..., Any]) -> Callable[..., Any]:
     return guarded
 
 
-def csv_file(table: str, component: gr.File | gr.DownloadButton) -> str:
-    """In Gradio's cache, which clears it away in time."""
+def _cached(component: Any, name: str, write: Callable[[Path], Any]) -> str:
+    """A file in Gradio's cache, which clears it away in time."""
     with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, "predictions.csv")
-        file.write_text(table, encoding="utf-8", errors="replace")
+        write(file := Path(folder, name))
         return str(component.move_resource_to_block_cache(file))
+
+
+def csv_file(table: str, component: gr.File | gr.DownloadButton) -> str:
+    return _cached(component, "predictions.csv", lambda f: f.write_text(table, "utf-8", "replace"))
 
 
 def _unwatched(items: Iterable[Any], total: int) -> Iterable[Any]:
@@ -49,6 +54,9 @@ def add_endpoints(service: Service) -> None:
         numbers = [gr.Number(None) for _ in range(4)]
         facts, picture, download = gr.JSON(), gr.Image(format="png"), gr.File()
 
+    def png(image: Image.Image) -> str:
+        return _cached(picture, "image.png", partial(save_png, image))
+
     def classify(image: str, model: str) -> Any:
         """The five likeliest classes."""
         return service.classify(upload(image), model)
@@ -56,7 +64,8 @@ def add_endpoints(service: Service) -> None:
     def explain(image: str, model: str, label: str = "", method: str = "evidence") -> Any:
         """The likeliest classes, and the overlay for a class: by default the predicted one."""
         explanation = service[model].explain(upload(image), label or None, method)
-        return service.top(model, explanation.probabilities), explanation.overlay(max_side=1024)
+        overlay = png(explanation.overlay(max_side=1024))
+        return service.top(model, explanation.probabilities), overlay
 
     def attention(
         image: str,
@@ -67,17 +76,14 @@ def add_endpoints(service: Service) -> None:
         y: float | None = None,
     ) -> Any:
         """One block's raw attention; with x and y, that of the patch at this pixel."""
-        return (
-            service[model]
-            .explain(
-                upload(image),
-                method="attention",
-                block=-1 if block is None else int(block),
-                head=None if head is None else int(head),
-                point=None if x is None or y is None else (x, y),
-            )
-            .overlay(max_side=1024)
+        explanation = service[model].explain(
+            upload(image),
+            method="attention",
+            block=-1 if block is None else int(block),
+            head=None if head is None else int(head),
+            point=None if x is None or y is None else (x, y),
         )
+        return png(explanation.overlay(max_side=1024))
 
     def compare(image: str) -> Any:
         """Every model's answer and time."""
@@ -88,13 +94,13 @@ def add_endpoints(service: Service) -> None:
 
     def batch(images: list[str], model: str) -> Any:
         """A CSV for many images or zips, and the files that were skipped."""
-        result = service.batch(images, model, _unwatched)
+        result = service.batch(images, model, _unwatched, shown=0)
         return csv_file(result.table, download), [each._asdict() for each in result.skipped]
 
     def tiles(image: str, model: str, side: float | None = None) -> Any:
         """A large image's class map, and each class's share of the tiles."""
         tiled = service.tiles(upload(image), model, side, _unwatched)
-        return tiled.figure(), {name: float(share) for name, _, share in tiled.legend()}
+        return png(tiled.figure()), {name: float(share) for name, _, share in tiled.legend()}
 
     endpoints: list[tuple[Callable[..., Any], list[Any], list[Any]]] = [
         (classify, [file, choice], [facts]),

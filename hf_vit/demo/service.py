@@ -13,8 +13,9 @@ from PIL import Image
 from hf_vit.data.files import File, Skipped
 from hf_vit.errors import HfVitError
 from hf_vit.inference.batch import COLUMNS, Predictions, decide
-from hf_vit.inference.classifier import Classifier
+from hf_vit.inference.classifier import Classifier, likeliest
 from hf_vit.inference.explanation import Explanation
+from hf_vit.inference.output import write_csv
 from hf_vit.inference.tiles import TileMap, classify_tiles
 
 # One visitor must not keep the others waiting for long.
@@ -52,13 +53,11 @@ class Service:
             raise HfVitError(f"Choose one of these models: {', '.join(self.classifiers)}.")
         return self.classifiers[model]
 
-    def top(
-        self, model: str | None, probabilities: np.ndarray, count: int = 5
-    ) -> list[dict[str, Any]]:
+    def top(self, model: str | None, probabilities: np.ndarray) -> list[dict[str, Any]]:
         labels = self[model].labels
         return [
             {"label": labels[n], "id": int(n), "score": float(probabilities[n])}
-            for n in np.argsort(-probabilities)[:count]
+            for n in likeliest(probabilities, 5)
         ]
 
     def classify(self, image: File, model: str | None) -> list[dict[str, Any]]:
@@ -78,7 +77,10 @@ class Service:
             rows.append((name, explanation, time.perf_counter() - start))
         return rows
 
-    def batch(self, paths: list[str] | None, model: str | None, watch: Watch) -> BatchResult:
+    def batch(
+        self, paths: list[str] | None, model: str | None, watch: Watch, shown: int = GALLERY_IMAGES
+    ) -> BatchResult:
+        """The first `shown` images make the gallery."""
         classifier, uploads = self[model], [Path(upload(path).path) for path in paths or ()]
         job = Predictions(classifier, uploads, lambda path: path.name)
         if not uploads or len(job.files) > MAX_BATCH_IMAGES:
@@ -87,12 +89,12 @@ class Service:
         for file, probabilities in watch(job.answers(), total=len(job.files)):
             label, confidence = decide(classifier, probabilities)
             rows.append((file.name, label, confidence))
-            if len(gallery) < GALLERY_IMAGES:
+            if len(gallery) < shown:
                 picture = classifier.preprocessing.decode(file).image
                 picture.thumbnail((256, 256))
                 gallery.append((picture, f"{label} {confidence:.0%}"))
         table = io.StringIO()
-        job.write(table, COLUMNS, rows)
+        write_csv(table, COLUMNS, rows)
         return BatchResult(table.getvalue(), gallery, len(rows), job.skipped)
 
     def tiles(self, image: File, model: str | None, side: float | None, watch: Watch) -> TileMap:

@@ -1,15 +1,12 @@
 """Many files in; a CSV or pictures out. A file that cannot be read is named and stops nothing."""
 
-import csv
 import os
 import re
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
@@ -17,54 +14,22 @@ from hf_vit.console import progress, say
 from hf_vit.data.files import File, Skipped, images_in
 from hf_vit.data.images import UnreadableImage
 from hf_vit.errors import HfVitError
-from hf_vit.inference.classifier import Classifier
+from hf_vit.inference.classifier import Classifier, decisions
+from hf_vit.inference.output import Id, check_free, save_png
 from hf_vit.inference.tiles import classify_tiles
 
 Table = tuple[Sequence[str], Iterable[Sequence[Any]]]
 
 COLUMNS = ("file", "label", "confidence")
-_FORMULA = re.compile(r"(?![+-]?\d+(\.\d+)?$)\s*[=+\-@]|[\t\r]")
-
-
-class _Id(str):
-    """Must reach Kaggle unchanged. Random ids can start with a dash, and can run nothing."""
-
-
-def _as_text(cell: object) -> object:
-    """What a spreadsheet would run as a formula gets the apostrophe that marks text."""
-    if isinstance(cell, _Id) and re.fullmatch(r"[\w-]+", cell):
-        return cell
-    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
 
 def decide(classifier: Classifier, probabilities: np.ndarray) -> tuple[str, float]:
     """The label and its probability. Several are joined by `;`, with the least sure decision's."""
-    if not classifier.multi_label:
-        return classifier.labels[probabilities.argmax()], round(float(probabilities.max()), 6)
-    chosen = ";".join(classifier.labels[n] for n in np.flatnonzero(probabilities >= 0.5))
-    return chosen, round(float(np.maximum(probabilities, 1 - probabilities).min()), 6)
-
-
-def _check_free(file: Path, overwrite: bool) -> None:
-    if file.is_dir():
-        raise HfVitError(f"{file} is a folder. Name a file with --out.")
-    if file.exists() and not overwrite:
-        raise HfVitError(f"{file} already exists. Choose another --out, or add --overwrite.")
-    file.parent.mkdir(parents=True, exist_ok=True)
-
-
-@contextmanager
-def new_file(file: Path | None, overwrite: bool) -> Iterator[IO[str] | None]:
-    """A text file that takes its place only once it is whole."""
-    if file is None:
-        yield None
-        return
-    _check_free(file, overwrite)
-    with tempfile.TemporaryDirectory(prefix=".", dir=file.parent) as folder:
-        draft = Path(folder, file.name)
-        with draft.open("w", encoding="utf-8", errors="surrogateescape", newline="") as stream:
-            yield stream
-        draft.replace(file)
+    chosen = np.flatnonzero(decisions(probabilities, classifier.multi_label))
+    sure = probabilities.max()
+    if classifier.multi_label:
+        sure = np.maximum(probabilities, 1 - probabilities).min()
+    return ";".join(classifier.labels[n] for n in chosen), round(float(sure), 6)
 
 
 def _stem(file: File) -> str:
@@ -113,7 +78,7 @@ class Predictions:
                     f"{count} images have the id {commonest!r}. Name only the test images."
                 )
         self.files.sort(key=lambda file: re.sub(r"\d+", lambda n: n[0].zfill(20), _stem(file)))
-        rows = ((_Id(_stem(file)), float(str(row[index]))) for file, row in self.answers())
+        rows = ((Id(_stem(file)), float(str(row[index]))) for file, row in self.answers())
         return ("id", "label"), rows
 
     def _pictures(self, folder: Path, prefix: str, overwrite: bool) -> list[Path]:
@@ -132,7 +97,7 @@ class Predictions:
         for picture in pictures:
             if os.path.realpath(picture) in inputs:
                 raise HfVitError(f"{picture} is one of the inputs. Choose another --out.")
-            _check_free(picture, overwrite)
+            check_free(picture, overwrite)
         return pictures
 
     def tiles(self, side: int | None, table: Path | None, overwrite: bool) -> Table:
@@ -148,7 +113,7 @@ class Predictions:
                     self._skip(error)
                     continue
                 if maps:
-                    tiles.figure().save(maps[place])
+                    save_png(tiles.figure(), maps[place])
                     say(f"Class map: {maps[place]}")
                 for box, row in zip(tiles.boxes, tiles.probabilities, strict=True):
                     yield file.name, *decide(self.classifier, row), *box
@@ -170,14 +135,7 @@ class Predictions:
             except UnreadableImage as error:
                 self._skip(error)
                 continue
-            explanation.overlay().save(picture, compress_level=1)
+            save_png(explanation.overlay(), picture)
             answer = {"label": explanation.label, "score": explanation.score}
             drawn.append({"file": file.name, **answer, "out": str(picture)})
         return drawn
-
-    @staticmethod
-    def write(stream: IO[str], columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-        writer = csv.writer(stream, lineterminator="\n")
-        writer.writerow(columns)
-        for row in rows:
-            writer.writerow(map(_as_text, row))

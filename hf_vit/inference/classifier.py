@@ -23,6 +23,19 @@ from hf_vit.weights.load import Loaded, load_model
 METHODS = ("evidence", "rollout", "attention")
 
 
+def decisions(scores: np.ndarray, multi_label: bool, even: float = 0.5) -> np.ndarray:
+    """The classes answered, as booleans [..., classes]. For logits, the odds are `even` at 0."""
+    if multi_label:
+        return scores >= even
+    return scores.argmax(-1)[..., None] == np.arange(scores.shape[-1])
+
+
+def likeliest(probabilities: np.ndarray, count: int) -> np.ndarray:
+    """One image's best class ids, best first."""
+    best = np.argpartition(-probabilities, min(count, len(probabilities)) - 1)[:count]
+    return best[np.lexsort((best, -probabilities[best]))]
+
+
 class Result(NamedTuple):
     """One image's probabilities, or the reason that it has none."""
 
@@ -122,22 +135,23 @@ class Classifier:
             for source, error in zip(sources, errors, strict=True):
                 yield Result(name_of(source), None if error else next(rows), error)
 
-    def probabilities(self, images: ImageInput | Iterable[ImageInput]) -> np.ndarray:
-        """[images, classes]. An unreadable image raises; use `stream` to carry on past it."""
-        rows = []
+    def _rows(self, images: ImageInput | Iterable[ImageInput]) -> Iterator[Any]:
         for result in self.stream([images] if isinstance(images, ImageInput) else images):
             if result.error:
                 raise result.error
-            rows.append(result.probabilities)
-        return np.array(rows, dtype=np.float32).reshape(-1, len(self.labels))
+            yield result.probabilities
+
+    def probabilities(self, images: ImageInput | Iterable[ImageInput]) -> np.ndarray:
+        """[images, classes]. An unreadable image raises; use `stream` to carry on past it."""
+        return np.fromiter(self._rows(images), np.dtype((np.float32, (len(self.labels),))))
 
     def predict(self, images: ImageInput | Iterable[ImageInput], top_k: int = 5) -> list[Any]:
         """As `pipeline` answers: a list of `label` and `score` for each image, best first."""
         if top_k < 1:
             raise HfVitError("top_k must be at least 1.")
         answers = [
-            [{"label": self.labels[n], "score": float(row[n])} for n in np.argsort(-row)[:top_k]]
-            for row in self.probabilities(images)
+            [{"label": self.labels[n], "score": float(row[n])} for n in likeliest(row, top_k)]
+            for row in self._rows(images)
         ]
         return answers[0] if isinstance(images, ImageInput) else answers
 

@@ -76,7 +76,7 @@ class Linearized(TorchFunctionMode):
 def _direction(logits: Tensor, target: int, multi_label: bool) -> Tensor:
     """The score to explain: the class's logit, less its rivals' where classes compete."""
     chosen = torch.arange(len(logits), device=logits.device) == target
-    if multi_label or len(logits) == 1:
+    if multi_label:
         return chosen.float()
     return chosen.float() - (logits.masked_fill(chosen, -torch.inf) / RIVAL_TEMPERATURE).softmax(0)
 

@@ -14,6 +14,7 @@ from hf_vit.inference.classifier import Classifier
 from hf_vit.inference.overlays import CLASS_COLOURS, OTHER_COLOUR, lay_over
 
 MAX_TILES = 250_000
+OPACITY = 0.45
 
 
 @dataclass
@@ -38,7 +39,7 @@ class TileMap:
         rest = np.isin(winners, list(colours), invert=True).mean()
         return [*rows, ("other classes", OTHER_COLOUR, rest)] if rest else rows
 
-    def overlay(self, opacity: float = 0.45, max_side: int = 2000) -> Image.Image:
+    def overlay(self, max_side: int = 2000) -> Image.Image:
         scale = min(1, max_side / max(self.image.size))
         width, height = (max(1, round(side * scale)) for side in self.image.size)
         picture = self.image.resize((width, height), reducing_gap=2)
@@ -48,7 +49,7 @@ class TileMap:
         for box, winner in zip(self.boxes[::-1], self.probabilities.argmax(1)[::-1], strict=True):
             edge = "white" if (box[2] - box[0]) * scale > 12 else None
             draw.rectangle([side * scale for side in box], colours.get(winner, OTHER_COLOUR), edge)
-        return lay_over(picture, layer, opacity)
+        return lay_over(picture, layer, OPACITY)
 
     def figure(self) -> Image.Image:
         """The overlay with its legend below."""

@@ -196,7 +196,7 @@ def classification_loss(
     """
     if multi_label:
         losses = F.binary_cross_entropy_with_logits(
-            logits.float(), labels.float(), reduction="none"
+            logits.float(), labels.float().view_as(logits), reduction="none"
         ).mean(-1)
     else:
         losses = F.cross_entropy(logits.float(), labels, reduction="none")
@@ -216,7 +216,9 @@ class ImageClassifier(BaseModel):
 
     @property
     def multi_label(self) -> bool:
-        return self.config.problem_type == "multi_label_classification"
+        """A lone logit is a yes or no of its own, as `pipeline` reads it."""
+        config = self.config
+        return config.problem_type == "multi_label_classification" or config.num_labels == 1
 
     @can_return_tuple
     def forward(

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from hf_vit.inference.int8 import quantize_weight
 from hf_vit.models.base import Encoder
+from hf_vit.models.layers import Mlp
 
 # How much of the inputs' unevenness moves into the weights (SmoothQuant, arXiv 2211.10438).
 MIGRATIONS = (0.5, 0.7, 0.9)
@@ -53,12 +54,12 @@ def calibrate(encoder: Encoder, batches: list[Tensor]) -> dict[str, Tensor]:
         encoder(batch)
     for hook in hooks:
         hook.remove()
-    codings = {}
+    codings, after_gelu = {}, {each.fc2 for each in encoder.modules() if isinstance(each, Mlp)}
     for name, layer in layers.items():
         lows, highs, rows = map(torch.cat, zip(*seen[layer], strict=True))
         rows = rows[:: -(-len(rows) // 256)]
         exact = F.linear(rows, layer.weight)
-        low, high, sparse = lows.amin(0), highs.amax(0), name.endswith("fc2")
+        low, high, sparse = lows.amin(0), highs.amax(0), layer in after_gelu
         tried = [
             _coding(layer, low.clamp(max=GELU_MINIMUM) if sparse else low, high, each, sparse)
             for each in MIGRATIONS

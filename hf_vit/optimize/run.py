@@ -6,7 +6,7 @@ import os
 import random
 import shutil
 from dataclasses import replace
-from itertools import cycle
+from itertools import chain, cycle
 from pathlib import Path
 from typing import Any
 
@@ -58,9 +58,17 @@ def _choose_images(
             f"which is never searched on. Give at least {FEWEST_IMAGES}; hundreds are better."
         )
     random.Random(0).shuffle(together)
-    confirm = [images[n] for unit in together[::3] for n in unit][: MOST_IMAGES // 3]
+    confirm = _in_turns(together[::3], MOST_IMAGES // 3)
     del together[::3]
-    return [images[n] for unit in together for n in unit][: 2 * MOST_IMAGES // 3], confirm, ids
+    search = _in_turns(together, 2 * MOST_IMAGES // 3)
+    return [images[n] for n in search], [images[n] for n in confirm], ids
+
+
+def _in_turns(groups: list[list[int]], most: int) -> list[int]:
+    """One of each group, then a second of each, so that no large group crowds the others out."""
+    chance = random.Random(0)
+    turns = (enumerate(chance.sample(group, min(most, len(group)))) for group in groups)
+    return [n for _, n in sorted(chain(*turns), key=lambda pair: pair[0])[:most]]
 
 
 def _calibrated(original: Encoder, classifier: Classifier, pixels: Tensor) -> dict[str, Tensor]:

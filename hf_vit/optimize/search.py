@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hf_vit.inference.cascade import Stage, margins
+from hf_vit.inference.classifier import decisions
 
 # The search picks whatever was luckiest on its images, so it may spend only part of the budget.
 SPENDABLE = 0.7
@@ -14,7 +15,7 @@ SPENDABLE = 0.7
 LEAST_SAVING = 0.15
 
 
-@dataclass
+@dataclass(eq=False)
 class Trial:
     stage: Stage
     logits: Tensor  # for each search image, from a head that was not fitted to it
@@ -30,11 +31,7 @@ class Judge:
     multi_label: bool
 
     def _answers(self, logits: Tensor) -> Tensor:
-        return (
-            logits > 0
-            if self.multi_label
-            else logits.argmax(1, keepdim=True) == torch.arange(logits.shape[1])
-        )
+        return torch.from_numpy(decisions(logits.numpy(), self.multi_label, even=0))
 
     def right(self, logits: Tensor) -> Tensor:
         truth = self._answers(self.original) if self.truth is None else self.truth
@@ -80,10 +77,23 @@ def plans(trials: list[Trial], judge: Judge, budget: float) -> list[Plan]:
     original, count = trials[0], len(judge.original)
     # A threshold that lets k of n images go wrong lets (k + 1) / (n + 1) of new ones go wrong.
     allowed = max(0.0, SPENDABLE * budget * (count + 1) - 1) + 0.5 * (budget > 0)
-    passing = [trial for trial in trials if judge.risks(trial.logits).sum() <= allowed]
+    risks = {trial: judge.risks(trial.logits) for trial in trials}
+    ranked = {t: margins(t.logits, judge.multi_label).sort(descending=True) for t in trials}
+    passing = [trial for trial in trials if risks[trial].sum() <= allowed]
+
+    def pair(first: Trial, second: Trial, risk: float, boldness: float) -> Plan | None:
+        """The first answers the surest images: `boldness` times as many as the risk allows."""
+        sureness, order = ranked[first]
+        totals = risks[second].sum() + (risks[first] - risks[second])[order].cumsum(0)
+        kept = int((totals <= risk).cumprod(0).sum() * boldness)
+        if not kept:
+            return None
+        share = (sureness < sureness[kept - 1]).float().mean().item()
+        stages = [replace(first.stage, margin=sureness[kept - 1].item()), second.stage]
+        return Plan(stages, first.seconds + share * second.seconds, share)
 
     def pairs(seconds: list[Trial], risk: float, boldness: float) -> list[Plan]:
-        found = (_pair(a, b, judge, risk, boldness) for a, b in product(trials, seconds))
+        found = (pair(a, b, risk, boldness) for a, b in product(trials, seconds))
         return [plan for plan in found if plan]
 
     alone = [Plan([trial.stage], trial.seconds) for trial in passing]
@@ -96,18 +106,3 @@ def plans(trials: list[Trial], judge: Judge, budget: float) -> list[Plan]:
     ]
     fastest = (min([alone[0], *level], key=lambda plan: plan.seconds) for level in levels)
     return [p if p.seconds < (1 - LEAST_SAVING) * original.seconds else alone[0] for p in fastest]
-
-
-def _pair(
-    first: Trial, second: Trial, judge: Judge, allowed: float, boldness: float
-) -> Plan | None:
-    """The first form answers the surest images: `boldness` times as many as the risk allows."""
-    sureness, order = margins(first.logits, judge.multi_label).sort(descending=True)
-    own, other = judge.risks(first.logits)[order], judge.risks(second.logits)[order]
-    totals = other.sum() + (own - other).cumsum(0)
-    kept = int((totals <= allowed).cumprod(0).sum() * boldness)
-    if not kept:
-        return None
-    share = (sureness < sureness[kept - 1]).float().mean().item()
-    stages = [replace(first.stage, margin=sureness[kept - 1].item()), second.stage]
-    return Plan(stages, first.seconds + share * second.seconds, share)

@@ -8,9 +8,9 @@ import numpy as np
 
 from hf_vit.data.files import Skipped
 from hf_vit.data.images import UnreadableImage
-from hf_vit.inference.classifier import Classifier
+from hf_vit.inference.classifier import Classifier, decisions
 from hf_vit.inference.overlays import data_uri
-from hf_vit.reports.metrics import confusion_counts, decisions
+from hf_vit.reports.metrics import commonest_confusions, confusion_counts
 from hf_vit.reports.scoring import Scored
 
 REPORT_FILE = "report.html"
@@ -53,10 +53,8 @@ def _matrix(scored: Scored, labels: list[str]) -> dict[str, Any]:
     truth, predicted = scored.truth.argmax(1), scored.probabilities.argmax(1)
     shown = list(range(len(labels)))
     if len(labels) > MATRIX_CLASSES:
-        wrong = np.stack([truth, predicted], 1)[truth != predicted]
-        pairs, counts = np.unique(wrong, axis=0, return_counts=True)
-        in_order = pairs[np.argsort(-counts, kind="stable")].ravel()
-        shown = list(dict.fromkeys(in_order if len(wrong) else truth))[:MATRIX_CLASSES]
+        confused = [n for pair, _ in commonest_confusions(truth, predicted) for n in pair]
+        shown = list(dict.fromkeys(confused or truth))[:MATRIX_CLASSES]
     return {
         "labels": [labels[n] for n in shown],
         "rows": confusion_counts(truth, predicted, np.array(shown)).astype(int).tolist(),

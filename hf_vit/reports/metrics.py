@@ -1,10 +1,12 @@
 """The numbers in metrics.json. They are published with the model, so they name no file."""
 
 import math
+from collections import Counter
 from typing import Any
 
 import numpy as np
-from sklearn.metrics import roc_auc_score
+
+from hf_vit.inference.classifier import decisions
 
 CALIBRATION_BINS = 15
 FULL_MATRIX_CLASSES = 100
@@ -16,13 +18,6 @@ def wilson_interval(hits: int, count: int, z: float = 1.96) -> tuple[float, floa
     centre = (hits + z**2 / 2) / (count + z**2)
     half = z * math.sqrt(hits * (count - hits) / count + z**2 / 4) / (count + z**2)
     return max(0.0, centre - half), min(1.0, centre + half)
-
-
-def decisions(probabilities: np.ndarray, multi_label: bool) -> np.ndarray:
-    """Booleans [images, classes]."""
-    if multi_label:
-        return probabilities >= 0.5
-    return probabilities.argmax(1)[:, None] == np.arange(probabilities.shape[1])
 
 
 def score(
@@ -69,8 +64,18 @@ def _class_scores(scores: np.ndarray, predicted: np.ndarray, truth: np.ndarray) 
         "precision": hits / max(1, said),
         "recall": hits / max(1, present),
         "f1": 2 * hits / max(1, said + present),
-        "auc": float(roc_auc_score(truth, scores)) if 0 < present < len(truth) else None,
+        "auc": _auc(scores, truth) if 0 < present < len(truth) else None,
     }
+
+
+def _auc(scores: np.ndarray, truth: np.ndarray) -> float:
+    """The chance that an image of the class outscores one that is not, with ties counting half.
+
+    scikit-learn's takes a second to import, and milliseconds for each class.
+    """
+    others, own = np.sort(scores[~truth]), scores[truth]
+    beaten = others.searchsorted(own, "left") + others.searchsorted(own, "right")
+    return float(beaten.mean() / (2 * len(others)))
 
 
 def _calibration(confidence: np.ndarray, right: np.ndarray) -> dict[str, Any]:
@@ -91,13 +96,17 @@ def confusion_counts(truth: np.ndarray, predicted: np.ndarray, classes: np.ndarr
     return (truth[:, None] == classes).T.astype(np.float64) @ (predicted[:, None] == classes)
 
 
-def _confusion(truth: np.ndarray, predicted: np.ndarray, labels: list[str]) -> dict[str, Any]:
+def commonest_confusions(truth: np.ndarray, predicted: np.ndarray) -> list[tuple[Any, int]]:
+    """Pairs of a true and a predicted class id, with their counts."""
     wrong = np.stack([truth, predicted], 1)[truth != predicted]
-    pairs, counts = np.unique(wrong, axis=0, return_counts=True)
+    return Counter(sorted(map(tuple, wrong.tolist()))).most_common(CONFUSIONS_KEPT)
+
+
+def _confusion(truth: np.ndarray, predicted: np.ndarray, labels: list[str]) -> dict[str, Any]:
     confusion: dict[str, Any] = {
         "confusions": [
-            {"true": labels[pairs[n, 0]], "predicted": labels[pairs[n, 1]], "count": int(counts[n])}
-            for n in np.argsort(-counts, kind="stable")[:CONFUSIONS_KEPT]
+            {"true": labels[true], "predicted": labels[said], "count": count}
+            for (true, said), count in commonest_confusions(truth, predicted)
         ]
     }
     if len(labels) <= FULL_MATRIX_CLASSES:

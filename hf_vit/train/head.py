@@ -1,8 +1,9 @@
 """Logistic regression on frozen features. Cross-validation chooses its strength and inputs."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +17,8 @@ MAX_COMPONENTS = 1024
 ROWS_AT_A_TIME = 4096
 # Further folds would cost time and hardly sharpen the choice.
 ENOUGH_HELD_OUT = 1000
+# A fit costs images × classes. With over twice as many classes, the choice is made on this many.
+CLASSES_COMPARED = 128
 
 
 class Targets(NamedTuple):
@@ -32,6 +35,12 @@ class Targets(NamedTuple):
 
     def dense(self) -> Tensor:
         return (self.labels if self.multi_label else F.one_hot(self.labels, self.classes)).float()
+
+    def right(self, logits: Tensor) -> Tensor:
+        """Whether each image's answer is."""
+        if self.multi_label:
+            return ((logits > 0) == self.labels).all(1)
+        return logits.argmax(1) == self.labels
 
 
 class Head(NamedTuple):
@@ -72,8 +81,11 @@ class Problem:
     The turn leaves the solution as it is, but L-BFGS then finds it in a few dozen steps.
     """
 
-    def __init__(self, features: Tensor, columns: Tensor, targets: Targets) -> None:
-        self.columns, self.targets = columns, targets
+    def __init__(
+        self, features: Tensor, columns: Tensor, targets: Targets, device: Any = "cpu"
+    ) -> None:
+        """The inputs stay on the CPU, and visit `device` a part at a time."""
+        self.columns, self.targets, self.device = columns, targets, device
         sample = features[:: -(-len(features) // ROWS_AT_A_TIME)][:, columns].float()
         self.mean, spread = sample.mean(0), sample.std(0, correction=0)
         # A floor, so that the noise of a nearly constant feature is not blown up.
@@ -92,34 +104,50 @@ class Problem:
         ):
             out[:, :-1] = (rows[:, columns].float() - self.mean) @ self.axes
 
+    def only(self, rows: Tensor) -> "Problem":
+        part = copy.copy(self)
+        part.inputs, part.targets = self.inputs[rows], self.targets.take(rows)
+        return part
+
+    def loss_and_gradient(self, weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+        """For weights [fits, classes, components], and each image's share of each fit's loss."""
+        loss, gradient = weights.new_zeros(()), torch.zeros_like(weights)
+        parts = (
+            each.split(ROWS_AT_A_TIME) for each in (self.inputs, self.targets.labels, shares.T)
+        )
+        for part in zip(*parts, strict=True):
+            inputs, labels, share = (each.to(weights.device) for each in part)
+            logits = (inputs @ weights.flatten(0, 1).T).unflatten(1, weights.shape[:2])
+            if self.targets.multi_label:
+                wanted = labels[:, None].float()
+                losses = (F.softplus(logits) - wanted * logits).sum(2)
+                errors = logits.sigmoid_().sub_(wanted)
+            else:
+                logs, own = logits.log_softmax(2), labels[:, None, None].expand(*share.shape, 1)
+                losses = -logs.gather(2, own)[..., 0]
+                # Denormal numbers would slow the product below a hundredfold.
+                errors = logs.clamp_(min=-40).exp_().scatter_(2, own, (-losses).expm1()[..., None])
+            loss += (losses * share).sum()
+            gradient.flatten(0, 1).addmm_(errors.mul_(share[..., None]).flatten(1).T, inputs)
+        return loss, gradient
+
     def solve(self, used: Tensor, strength: float, start: Tensor | None, steps: int) -> Tensor:
         """Weights [fits, classes, components] for several fits, each on its row of `used`."""
-        targets = self.targets
-        shares = used * targets.weights
+        shares = used * self.targets.weights
         shares = shares / shares.sum(1, keepdim=True)
         # Roughly the loss's curvature along each axis: few images lie near a boundary.
-        unit = (self.variance * 0.1 / targets.classes + strength).rsqrt()
-        shape = (len(used), targets.classes, len(unit))
+        unit = (self.variance * 0.1 / self.targets.classes + strength).rsqrt()
+        shape = (len(used), self.targets.classes, len(unit))
         position = torch.zeros(shape) if start is None else start / unit
         penalty = F.pad(torch.full((len(unit) - 1,), strength), (0, 1), value=strength / 100)
+        position, unit, penalty = (each.to(self.device) for each in (position, unit, penalty))
 
         def objective() -> Tensor:
             weights = position * unit
-            gradient = weights * penalty
-            loss = (gradient * weights).sum() / 2
-            for first in range(0, len(self.inputs), ROWS_AT_A_TIME):
-                rows = slice(first, first + ROWS_AT_A_TIME)
-                logits, wanted = weights @ self.inputs[rows].T, targets.take(rows).dense().T
-                if targets.multi_label:
-                    losses, predicted = F.softplus(logits) - wanted * logits, logits.sigmoid()
-                else:
-                    logs = logits.log_softmax(1)
-                    # Denormal numbers would slow the product below a hundredfold.
-                    losses, predicted = -wanted * logs, logs.clamp(min=-40).exp()
-                loss += (losses.sum(1) * shares[:, rows]).sum()
-                gradient += ((predicted - wanted) * shares[:, None, rows]) @ self.inputs[rows]
-            position.grad = gradient * unit
-            return loss
+            loss, gradient = self.loss_and_gradient(weights, shares)
+            pull = weights * penalty
+            position.grad = gradient.add_(pull).mul_(unit)
+            return loss + pull.mul_(weights).sum() / 2
 
         torch.optim.LBFGS(
             [position],
@@ -128,7 +156,7 @@ class Problem:
             tolerance_change=1e-4 * strength**0.5,
             line_search_fn="strong_wolfe",
         ).step(objective)
-        return position * unit
+        return (position * unit).cpu()
 
     def head(self, weights: Tensor) -> Head:
         """One fit's weights, as a layer on the raw columns."""
@@ -157,37 +185,57 @@ class Choice:
 
     def learning_curve(self, folds: Tensor) -> list[tuple[int, float]]:
         """Accuracy on one fold by the number of training images, which shows if more would help."""
-        held, targets = folds == folds[self.held_out[0]], self.problem.targets
-        rest = (~held).nonzero()[:, 0]
+        held = folds == folds[self.held_out[0]]
+        rest, check = (~held).nonzero()[:, 0], self.problem.only(held)
         rest = rest[torch.randperm(len(rest), generator=torch.Generator().manual_seed(0))]
-        sizes = sorted({-(-min(len(rest), 2 * ROWS_AT_A_TIME) // part) for part in (8, 4, 2, 1)})
-        used = torch.zeros(len(sizes), len(folds))
-        for row, size in zip(used, sizes, strict=True):
-            row[rest[:size]] = 1
-        logits = self.problem.inputs[held] @ self.problem.solve(used, self.strength, None, 30).mT
-        truth = targets.labels[held]
-        right = (
-            ((logits > 0) == truth).all(-1) if targets.multi_label else logits.argmax(-1) == truth
-        )
-        return list(zip(sizes, right.float().mean(1).tolist(), strict=True))
+        logits = {len(rest): self.logits[: len(check.inputs)]}
+        most = min(len(rest), 4 * ROWS_AT_A_TIME)
+        for size in {most // 8, most // 4, most // 2} - {0}:
+            part = self.problem.only(rest[:size])
+            weights = part.solve(torch.ones(1, size), self.strength, None, 30)[0]
+            logits[size] = check.inputs @ weights.T
+        return [(n, check.targets.right(logits[n]).float().mean().item()) for n in sorted(logits)]
 
 
 def choose_head(
-    features: Tensor, candidates: Sequence[Tensor], targets: Targets, folds: Tensor
+    features: Tensor, candidates: Sequence[Tensor], targets: Targets, folds: Tensor, device: Any
 ) -> Choice:
-    """Try each candidate set of columns at each strength, while the held-out loss falls."""
+    """The best candidate set of columns, and the best strength."""
+    if not (folds >= 0).any():  # a single image or group in each class
+        problem, nothing = Problem(features, candidates[0], targets, device), torch.zeros(0).long()
+        return Choice(0, problem, STRENGTHS[1], None, nothing, torch.zeros(0, targets.classes), 0)
+    checked = targets.labels[folds >= 0].unique()
+    if targets.multi_label or len(checked) <= 2 * CLASSES_COMPARED:
+        return _search(features, dict(enumerate(candidates)), STRENGTHS, targets, folds, device)
+    order = torch.randperm(len(checked), generator=torch.Generator().manual_seed(0))
+    few = checked[order[:CLASSES_COMPARED]].sort().values
+    rows = torch.isin(targets.labels, few)
+    sample = Targets(torch.searchsorted(few, targets.labels[rows]), targets.weights[rows], len(few))
+    best = choose_head(features[rows], candidates, sample, folds[rows], device)
+    # The loss is a mean, so this keeps the weight of each image against the penalty.
+    strength = best.strength * rows.float().mean().item()
+    chosen = {best.candidate: candidates[best.candidate]}
+    return _search(features, chosen, [strength], targets, folds, device)
+
+
+def _search(
+    features: Tensor,
+    candidates: dict[int, Tensor],
+    strengths: Sequence[float],
+    targets: Targets,
+    folds: Tensor,
+    device: Any,
+) -> Choice:
+    """Try each candidate at each strength, while the held-out loss falls."""
     held: list[Tensor] = []
     for fold in folds[folds >= 0].unique():
         if sum(rows.sum() for rows in held) < ENOUGH_HELD_OUT:
             held.append(folds == fold)
-    if not held:  # a single image or group in each class
-        problem, nothing = Problem(features, candidates[0], targets), torch.zeros(0).long()
-        return Choice(0, problem, STRENGTHS[1], None, nothing, torch.zeros(0, targets.classes), 0)
     held_out = torch.cat([rows.nonzero()[:, 0] for rows in held])
     used, choices = (~torch.stack(held)).float(), list[Choice]()
-    for candidate, columns in enumerate(candidates):
-        problem, weights, tried = Problem(features, columns, targets), None, list[Choice]()
-        for strength in STRENGTHS:
+    for candidate, columns in candidates.items():
+        problem, weights, tried = Problem(features, columns, targets, device), None, list[Choice]()
+        for strength in strengths:
             weights = problem.solve(used, strength, weights, 20)
             logits = torch.cat(
                 [problem.inputs[r] @ w.T for r, w in zip(held, weights, strict=True)]

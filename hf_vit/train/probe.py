@@ -58,7 +58,7 @@ def fit_probe(job: Job, start: Loaded, task: Task, tuning_follows: bool) -> Prob
         assert features is not None
         folds = torch.tensor(assign_folds(task.pool, FOLDS, job.options.seed))
         candidates = [_columns(encoder, reading) for reading in readings]
-        choice = choose_head(features[:pooled], candidates, targets, folds)
+        choice = choose_head(features[:pooled], candidates, targets, folds, job.runtime.device)
         factor = calibrate(choice.logits, targets.take(choice.held_out))[0]
         head = unseen = choice.fit().scaled(factor)
         if tuning_follows and pooled > len(task.train):
@@ -69,8 +69,7 @@ def fit_probe(job: Job, start: Loaded, task: Task, tuning_follows: bool) -> Prob
         return choice.candidate, head, unseen, choice.held_out, logits, validation, curve
 
     chosen, head, unseen, rows, logits, validation, curve = job.on_first(fit)
-    truth = targets.labels[rows]
-    wrong = ((logits > 0) != truth).any(1) if task.multi_label else logits.argmax(1) != truth
+    wrong = ~targets.take(rows).right(logits)
     outcome = Outcome(
         model=task.classifier(encoder, head, **readings[chosen]),
         learnt_from=task.pool,
@@ -98,7 +97,8 @@ def refit_head(job: Job, start: Loaded, tuned: Outcome, task: Task) -> Outcome:
         assert features is not None
         rows, targets = torch.arange(len(examples)), task.targets(examples)
         folds = torch.where(rows < len(task.train), ALWAYS_TRAIN, 0)
-        choice = choose_head(features, [torch.arange(features.shape[1])], targets, folds)
+        columns = torch.arange(features.shape[1])
+        choice = choose_head(features, [columns], targets, folds, job.runtime.device)
         factor = calibrate(choice.logits, targets.take(choice.held_out))[0]
         return choice.fit(rows < len(task.pool)).scaled(factor), choice.logits * factor
 

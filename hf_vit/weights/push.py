@@ -93,7 +93,10 @@ class Destination:
             if not info.private and not self.public:
                 raise HfVitError(f"{name} is public. Add --public to upload to it all the same.")
             files = {each.rfilename: each for each in info.siblings or ()}
-            is_ours = weights and _same(files.get(weights.name), weights)
+            if kind == "space":
+                is_ours = _same_text(files.get("app.py"), space_files([self.repo])["app.py"])
+            else:
+                is_ours = weights is not None and _same(files.get(weights.name), weights)
             if files.keys() - STARTER_FILES and not (self.overwrite or is_ours):
                 raise HfVitError(
                     f"{name} already holds another {kind}. To replace it, use "
@@ -177,3 +180,9 @@ def _same(remote: Any, file: Path) -> bool:
     with file.open("rb") as stream:
         digest = hashlib.file_digest(stream, "sha256").hexdigest()
     return bool(remote and remote.lfs and remote.lfs.sha256 == digest)
+
+
+def _same_text(remote: Any, content: bytes) -> bool:
+    """The Hub knows a small file by its git hash alone."""
+    blob = b"blob %d\0%b" % (len(content), content)
+    return bool(remote) and remote.blob_id == hashlib.sha1(blob, usedforsecurity=False).hexdigest()

@@ -57,7 +57,7 @@ def from_files(scratch: Path) -> None:
     table = imagenet()[1]
     for title, (name, _) in PAIRS.items():
         stock, ours = (
-            transformers.pipeline("image-classification", name),
+            transformers.pipeline("image-classification", name, device="cpu"),
             Classifier.from_pretrained(name, device="cpu"),
         )
         speeds, accuracies = [], []
@@ -124,7 +124,7 @@ def torch_peers(name: str, design: str) -> dict[str, Runner]:
 
 
 def optimize(title: str, model: str, data: Path, out: Path) -> None:
-    facts, seconds = hf_vit("optimize", model, "--data", data, "--out", out)
+    facts, seconds = hf_vit("optimize", model, "--data", data, "--out", out, "--device", "cpu")
     print(f"\n{title}: `optimize` took {seconds:.0f} s and chose {facts['form']}.")
     print("It tried", ", ".join(f"{each['form']} ({each['score']:.1%})" for each in facts["tried"]))
 

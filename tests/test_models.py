@@ -11,6 +11,14 @@ from hf_vit.models import ARCHITECTURES, attend, fast
 every_architecture = pytest.mark.parametrize("architecture", DESIGNS)
 
 
+@pytest.fixture(autouse=True)
+def onednn(monkeypatch):
+    """Here its path is tested even on a processor where it would not pay."""
+    monkeypatch.setattr(
+        fast, "_ONEDNN", fast._ONEDNN or "AVX" in torch.backends.cpu.get_cpu_capability()
+    )
+
+
 def pixels(*shape):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(1))
 

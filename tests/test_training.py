@@ -25,7 +25,7 @@ from sklearn.linear_model import LogisticRegression
 
 from hf_vit import Classifier, HfVitError, finetune
 from hf_vit.data.augment import DRAWS, Augmentation
-from hf_vit.train import head, trainer
+from hf_vit.train import head
 from hf_vit.train.head import Problem, Targets, calibrate
 from hf_vit.train.muon import Muon
 from hf_vit.train.recipe import resolve
@@ -255,7 +255,7 @@ def test_a_resnets_new_modules_are_always_tuned(cli, colours, tmp_path):
 def test_workers_decode_from_a_zip_what_is_not_kept(tiny, colours, tmp_path, monkeypatch):
     archive = shutil.make_archive(tmp_path / "all", "zip", colours)
     kept = finetune(archive, tmp_path / "kept", model=tiny["vit"], **QUICK)
-    monkeypatch.setattr(trainer, "KEPT_BYTES", 10_000)
+    monkeypatch.setattr(kept, "KEPT_BYTES", 10_000)
     read = finetune(archive, tmp_path / "b", model=tiny["vit"], dataloader_num_workers=2, **QUICK)
     torch.testing.assert_close(weights(read), weights(kept))
 

@@ -3,12 +3,13 @@
 import csv
 import re
 import tempfile
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+import imagecodecs
+import numpy as np
 from PIL import Image
 
 from hf_vit.errors import HfVitError
@@ -35,8 +36,9 @@ def write_csv(stream: IO[str], columns: Sequence[str], rows: Iterable[Sequence[A
 
 
 def save_png(image: Image.Image, file: Path) -> None:
-    """Run-length coding packs a photo as well as Pillow's default does, several times as fast."""
-    image.save(file, "PNG", compress_type=zlib.Z_RLE)
+    """With one filter and run-length coding: a fifth of Pillow's time, for a tenth more bytes."""
+    coding = {"filter": imagecodecs.PNG.FILTER.SUB, "strategy": imagecodecs.PNG.STRATEGY.RLE}
+    file.write_bytes(imagecodecs.png_encode(np.asarray(image), level=1, **coding))
 
 
 def check_free(file: Path, overwrite: bool) -> None:

@@ -12,7 +12,10 @@ from torch import Tensor, nn
 
 T = TypeVar("T")
 
-_ONEDNN = torch.backends.mkldnn.is_available() and "AVX" in torch.backends.cpu.get_cpu_capability()
+# PyTorch's default, MKL, leaves AVX-512 unused on AMD processors. With AVX2 alone it is the faster.
+_ONEDNN = (
+    torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+)
 CPU_HAS_BF16 = _ONEDNN and torch.cpu._is_avx512_bf16_supported()
 _ONEDNN_DTYPES = (torch.float32, torch.bfloat16) if CPU_HAS_BF16 else (torch.float32,)
 
@@ -88,7 +91,7 @@ def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool = False) 
 
 
 class _Product(torch.autograd.Function):
-    """`F.linear` on oneDNN, whose fp32 kernels are twice as fast as MKL's on AMD processors."""
+    """`F.linear` on oneDNN, in both directions."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

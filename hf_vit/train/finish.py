@@ -7,6 +7,7 @@ from typing import Any
 from hf_vit.data.catalog import Catalog
 from hf_vit.data.examples import Example
 from hf_vit.inference.classifier import Classifier
+from hf_vit.inference.output import save_png
 from hf_vit.reports.html import REPORT_FILE, write_report
 from hf_vit.reports.scoring import Scored, record_trained, score_examples, truth_table
 from hf_vit.train.job import Job
@@ -79,4 +80,4 @@ def _keep_examples(folder: Path, classifier: Classifier, examples: list[Example]
     for place, example in enumerate(list(one_each.values())[:DEMO_EXAMPLES]):
         image = classifier.preprocessing.decode(example.source).image
         image.thumbnail((512, 512))
-        image.save(folder / f"{place}.png", compress_level=1)
+        save_png(image, folder / f"{place}.png")

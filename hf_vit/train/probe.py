@@ -46,7 +46,7 @@ def _columns(encoder: Encoder, reading: dict[str, Any]) -> Tensor:
     return torch.arange(own.pooled_size) + config.pooled_size - own.pooled_size - skipped_mean
 
 
-def fit_probe(job: Job, start: Loaded, task: Task, tuning_follows: bool) -> Probe:
+def fit_probe(job: Job, start: Loaded, task: Task) -> Probe:
     readings = _readings(start.encoder)
     encoder = assemble(
         reconfigured(start.encoder.config, **readings[-1]), start.encoder.state_dict()
@@ -60,9 +60,14 @@ def fit_probe(job: Job, start: Loaded, task: Task, tuning_follows: bool) -> Prob
         candidates = [_columns(encoder, reading) for reading in readings]
         choice = choose_head(features[:pooled], candidates, targets, folds, job.runtime.device)
         factor = calibrate(choice.logits, targets.take(choice.held_out))[0]
-        head = unseen = choice.fit().scaled(factor)
-        if tuning_follows and pooled > len(task.train):
-            unseen = choice.fit(torch.arange(pooled) < len(task.train)).scaled(factor)
+        # `fast` has no use for a head to start tuning from, nor `full` for one to keep.
+        effort, has_more = job.options.effort, pooled > len(task.train)
+        only_train = torch.arange(pooled) < len(task.train)
+        head = unseen = choice.fit(only_train if effort != "fast" and has_more else None).scaled(
+            factor
+        )
+        if effort == "balanced" and has_more:
+            head = choice.fit().scaled(factor)
         validation = unseen(features[len(task.train) :, choice.problem.columns])
         curve = choice.learning_curve(folds) if len(choice.held_out) else []
         logits = choice.logits * factor

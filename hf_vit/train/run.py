@@ -10,6 +10,7 @@ import torch
 
 from hf_vit.console import quiet_libraries, say
 from hf_vit.data.catalog import Catalog, load_catalog
+from hf_vit.data.kept import Keeping
 from hf_vit.data.summary import describe, summarize
 from hf_vit.errors import HfVitError
 from hf_vit.models import ARCHITECTURES
@@ -79,6 +80,8 @@ def finetune(
             f"{options.effort}, on {processes.num_processes} × {runtime.device.type} "
             f"in {str(runtime.dtype).removeprefix('torch.')}."
         )
+        if options.effort != "fast":
+            start.preprocessing = Keeping.of(start.preprocessing)
         if options.converts:
             start = _as_linformer(job, start, task)
         outcome = _learn(job, start, task)
@@ -135,7 +138,7 @@ def _as_linformer(job: Job, vit: Loaded, task: Task) -> Loaded:
 
 def _learn(job: Job, start: Loaded, task: Task) -> Outcome:
     options = job.options
-    probe = fit_probe(job, start, task, options.effort != "fast") if options.pretrained else None
+    probe = fit_probe(job, start, task) if options.pretrained else None
     if probe and (options.effort == "fast" or _head_is_enough(probe, task, options)):
         return probe.outcome
     # The Trainer takes seconds to import, and a head alone does without it.

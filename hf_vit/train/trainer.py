@@ -19,6 +19,7 @@ from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArgu
 from hf_vit.console import progress, say
 from hf_vit.data.augment import DRAWS, Augmentation
 from hf_vit.data.examples import Example
+from hf_vit.data.kept import Keeping
 from hf_vit.data.parallel import core_count, map_ahead
 from hf_vit.data.preprocess import Preprocessing
 from hf_vit.errors import HfVitError
@@ -30,8 +31,6 @@ Objective = Callable[[nn.Module, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 COMPLETE = "complete"
 MOST_STEPS_BETWEEN_SAVES = 1000
-# This much is decoded once for all epochs. For a small model, decoding costs as much as learning.
-KEPT_BYTES = 2**28
 
 
 class Diverged(HfVitError):
@@ -42,20 +41,15 @@ class _Collate:
     """Row numbers to a uint8 batch. As a transform of the data set, it would be hashed whole."""
 
     def __init__(self, examples: list[Example], preprocessing: Preprocessing) -> None:
-        self.sources, self.preprocessing = [each.source for each in examples], preprocessing
-        shape = (3, *preprocessing.size)
-        self.kept = np.empty((min(len(examples), KEPT_BYTES // math.prod(shape)), *shape), np.uint8)
-        for row, pixels in enumerate(map_ahead(preprocessing.load, self.sources[: len(self.kept)])):
-            self.kept[row] = pixels.numpy()
-
-    def _load(self, row: int) -> Tensor:
-        if row < len(self.kept):
-            return torch.from_numpy(self.kept[row])
-        return self.preprocessing.load(self.sources[row])
+        self.sources, self.images = [each.source for each in examples], Keeping.of(preprocessing)
+        # Now, on every core, and so that the workers share them.
+        new = [source for source in self.sources if source not in self.images.kept]
+        for _ in map_ahead(self.images.load, new[: self.images.room]):
+            pass
 
     def __call__(self, items: list[dict[str, int]]) -> dict[str, Any]:
         rows = [item["row"] for item in items]
-        pixels = torch.stack([self._load(row) for row in rows])
+        pixels = torch.stack([self.images.load(self.sources[row]) for row in rows])
         # The tensor goes to the device, to be gathered in evaluation. The list stays here.
         return {"pixels": pixels, "row": torch.tensor(rows), "rows": rows}
 
@@ -73,7 +67,7 @@ def training_arguments(job: Job, folder: str, images: int, **settings: Any) -> T
     workers = settings.get("dataloader_num_workers", min(12, core_count() - 1) if on_gpu else 0)
     defaults = {
         "per_device_train_batch_size": batch,
-        "per_device_eval_batch_size": 4 * batch if on_gpu else batch,
+        "per_device_eval_batch_size": 4 * batch,
         "warmup_steps": 0.1,
         "lr_scheduler_type": "cosine",
         "weight_decay": 0.01,

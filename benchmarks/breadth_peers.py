@@ -77,10 +77,10 @@ def explain_to_files(case: Any) -> None:
 
 
 def export(case: Any) -> None:
-    """Stock Swin exports neither with a dynamic batch nor with fused attention."""
+    """With a dynamic batch, as ours has. Stock Swin does not export with fused attention."""
     stock = AutoModelForImageClassification.from_pretrained(case.stock, attn_implementation="eager")
-    model = Logits(stock).eval()
-    torch.onnx.export(model, (torch.zeros(2, 3, case.side, case.side),), f"{case.out()}/m.onnx")
+    pixels, file = torch.zeros(2, 3, case.side, case.side), f"{case.out()}/m.onnx"
+    torch.onnx.export(Logits(stock).eval(), (pixels,), file, dynamic_shapes=({0: "batch"},))
 
 
 def demo(case: Any, name: str) -> float:

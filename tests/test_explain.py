@@ -11,6 +11,7 @@ from hf_vit.data.preprocess import Preprocessing
 from hf_vit.inference import attention
 from hf_vit.inference.classifier import METHODS
 from hf_vit.inference.evidence import Linearized
+from hf_vit.models import attend
 
 every_architecture = pytest.mark.parametrize("architecture", DESIGNS)
 
@@ -124,3 +125,17 @@ def test_the_command_writes_one_overlay_for_each_image(cli, trained, colours, tm
         "one of the inputs"
         in cli("explain", trained, same_names[0], "--out", same_names[0], "--overwrite").err
     )
+
+
+@pytest.mark.parametrize("design", ["vit", "swin", "linformer"])
+@pytest.mark.parametrize("short", [1, 10**6])
+def test_every_way_to_attend_gives_the_same_evidence(design, short, tiny, monkeypatch):
+    monkeypatch.setattr(attend, "CPU_HAS_BF16", True)
+    monkeypatch.setattr(attend, "_SHORT", short)
+    exact, ours = (
+        Classifier.from_pretrained(tiny[design], device="cpu", dtype=dtype)
+        .explain(picture(), 1)
+        .cells
+        for dtype in ("float32", "bfloat16")
+    )
+    assert np.abs(ours - exact).max() <= 0.1 * np.abs(exact).max()

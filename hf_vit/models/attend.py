@@ -18,12 +18,18 @@ _SLICE_SCORES = 1_000_000
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, drop: float) -> Tensor:
-    # In bf16 on a CPU, plain matrix products are twice as fast as the fused kernel.
-    if CPU_HAS_BF16 and eager_cpu(query) and query.dtype == torch.bfloat16 and not drop:
-        if query.numel() and query.shape[-2] * key.shape[-2] <= _SHORT:
+    """`bias` has four dimensions. Its first may be shorter than the batch, and then repeats."""
+    if query.is_cpu and query.shape[0] != 0 and not drop:
+        # Plain matrix products are twice as fast as the fused kernel in bf16. That kernel also has
+        # no gradient for a bias, and exports one with checks for masked rows.
+        bf16 = CPU_HAS_BF16 and query.dtype == torch.bfloat16
+        plain = bf16 or needs_grad(bias) or (bias is not None and torch.compiler.is_exporting())
+        if plain and query.shape[-2] * key.shape[-2] <= _SHORT:
             return softmax_product(attention_scores(query, key, bias), value)
-        if query.numel() and bias is None:
+        if bf16 and bias is None and eager_cpu(query):
             return sliced_attention(query, key, value)
+    if bias is not None and bias.shape[0] > 1:
+        bias = bias.expand(query.shape[0] // bias.shape[0], *bias.shape).flatten(0, 1)
     return F.scaled_dot_product_attention(query, key, value, bias, drop)
 
 
@@ -33,12 +39,16 @@ def _scaled(query: Tensor) -> Tensor:
 
 def attention_scores(query: Tensor, key: Tensor, bias: Tensor | None) -> Tensor:
     scores = _scaled(query) @ key.contiguous().mT
-    return scores if bias is None else scores.add_(bias)
+    if bias is None:
+        return scores
+    # Writing to a view would cost the backward pass a copy.
+    add = Tensor.add if needs_grad(scores, bias) else Tensor.add_
+    return add(scores.unflatten(0, (-1, bias.shape[0])), bias).flatten(0, 1)
 
 
 def softmax_product(scores: Tensor, value: Tensor) -> Tensor:
     """`scores.softmax(-1) @ value`, on a CPU."""
-    if not needs_grad(scores, value):
+    if eager_cpu(scores) and not needs_grad(scores, value):
         # Most of a softmax's time goes into each row's maximum, which only guards the range.
         # bf16 has the range of fp32, so it is cheaper to check afterwards.
         weights = scores.exp()

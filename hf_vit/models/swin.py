@@ -115,9 +115,6 @@ class WindowAttention(Attention):
         grid, windows = context
         shape = (grid, windows.side, key.dtype)
         bias = derived(self, self.position_bias, shape, lambda: self._bias(windows, key.dtype))
-        if windows.shifted:
-            # The fused kernel takes four dimensions, so each image gets its own copy.
-            bias = bias.expand(key.shape[0] // bias.shape[0], *bias.shape).flatten(0, 1)
         return key, value, bias
 
     def sources(self, weights: Tensor, share: Tensor, context: tuple[Grid, Windows]) -> Tensor:

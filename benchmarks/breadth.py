@@ -2,7 +2,8 @@
 
 Words choose among the columns and rows, as in `breadth.py Swin "1,000 classes" predict`.
 The models are small, so that whatever surrounds them shows. Each cell runs in a fork that has its
-libraries imported already; the last table has the whole processes.
+libraries imported already; the last table has the whole processes. A cell reads: seconds for the
+small input → for the large, peak GB; **the peer's time over ours**, the peer's peak GB.
 """
 
 import os
@@ -44,6 +45,8 @@ INPUTS = {
     "12 MP": ((8, 2), (80, 2), (4000, 3000), 224),
 }
 COLUMNS = [(name, "384 px") for name in STOCK] + [("ViT", name) for name in list(INPUTS)[1:]]
+# Within this ratio, noise could decide. Both sides then run again, and the better times count.
+CLOSE = 1.2
 EFFORTS = ("fast", "balanced", "full")
 ENDPOINTS = ("classify", "explain", "attention", "compare", "batch", "tiles")
 
@@ -178,11 +181,15 @@ def column(architecture: str, name: str, titles: list[str], scratch: Path) -> li
     cells, by_peer = [], {}
     for title in titles:
         (small, _), (large, peak) = (measure(case, title) for case in cases)
-        cell, peer = f"{small:.1f} → {large:.1f} s, {peak / 1024:.1f} GB", ROWS[title][1]
-        if peer and peer not in by_peer:
-            by_peer[peer] = measure(cases[1], title, peer=True)
+        against, peer = "", ROWS[title][1]
         if peer:
-            cell += f"; **{by_peer[peer][0] / large:.1f}×**, {by_peer[peer][1] / 1024:.1f} GB"
+            theirs, their_peak = by_peer.get(peer) or measure(cases[1], title, peer=True)
+            if 1 / CLOSE < theirs / large < CLOSE:
+                large = min(large, measure(cases[1], title)[0])
+                theirs = min(theirs, measure(cases[1], title, peer=True)[0])
+            by_peer[peer] = theirs, their_peak
+            against = f"; **{theirs / large:.1f}×**, {their_peak / 1024:.1f}"
+        cell = f"{small:.1f} → {large:.1f}, {peak / 1024:.1f}{against}"
         print(f"{architecture}, {name}, {title}: {cell}", file=sys.stderr, flush=True)
         cells.append(cell)
     return cells
@@ -194,6 +201,10 @@ def start_up(scratch: Path) -> None:
     photo, ours = scratch / "images/class0/0.jpg", ("-m", "hf_vit")
     pipeline = "import sys, transformers as t; t.pipeline('image-classification', sys.argv[1])"
     recipe = Path(__file__).with_name("stock_recipe.py")
+
+    def best_of_three(words: list[Any]) -> float:
+        return min(whole_process(*words).seconds for _ in range(3))
+
     header(["Whole process", "Seconds", "Peer"])
     for title, words, peer in [
         ("`--help`", [*ours, "--help"], None),
@@ -205,13 +216,13 @@ def start_up(scratch: Path) -> None:
         ),
         (
             "`train`, 8 images",
-            [*ours, "train", table, "--model", stock, "--out", scratch / "out"],
+            [*ours, "train", table, "--model", stock, "--out", scratch / "out", "--overwrite"],
             [recipe, table, "1e-4", scratch / "peer", stock, 3, 32],
         ),
     ]:
         row(
             title,
-            *(f"{whole_process(*each).seconds:.2f}" if each else "" for each in (words, peer)),
+            *(f"{best_of_three(each):.2f}" if each else "" for each in (words, peer)),
         )
 
 

@@ -27,11 +27,8 @@ ENVIRONMENT = {
 
 def run(argv: Sequence[str] | None = None) -> NoReturn:
     """`main` as a whole process."""
-    # Importing torch makes millions of lasting objects. Searching them for cycles, as they load
-    # and again on the way out, takes over a second.
-    gc.set_threshold(100_000)
     status = main(argv)
-    gc.freeze()
+    gc.freeze()  # or the way out would search every object for cycles
     sys.exit(status)
 
 
@@ -40,6 +37,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments = parse(sys.argv[1:] if argv is None else argv)
         for name, value in ENVIRONMENT.items():
             os.environ.setdefault(name, value)
+        # Importing torch, or exporting, makes millions of lasting objects. Searching them for
+        # cycles as they come takes a second.
+        gc.set_threshold(100_000)
         logging.getLogger("imagecodecs").setLevel(logging.ERROR)
         command = getattr(import_module("hf_vit.cli.commands"), arguments.command)
         wants_json = getattr(arguments, "json", False)

@@ -25,7 +25,7 @@ def rgb(colour: str) -> tuple[int, ...]:
 
 _HEAT_PALETTE = np.stack(
     [
-        np.interp(np.linspace(0, 1, 256), np.linspace(0, 1, len(HEAT_STOPS)), channel)
+        np.interp(np.linspace(0, 1, 256) ** GAMMA, np.linspace(0, 1, len(HEAT_STOPS)), channel)
         for channel in zip(*map(rgb, HEAT_STOPS), strict=True)
     ],
     axis=1,
@@ -34,13 +34,15 @@ _HEAT_PALETTE = np.stack(
 
 def heat_layer(levels: np.ndarray, seen: tuple[slice, slice]) -> Image.Image:
     """Levels from 0 to 1 in colour, with grey hatching outside `seen`."""
+    colours = Image.fromarray((levels[seen] * 255).astype(np.uint8))
+    colours.putpalette(_HEAT_PALETTE.tobytes())
     height, width = levels.shape
+    if colours.size == (width, height):
+        return colours.convert("RGB")
     stripe = max(2, max(height, width) // 100)
     diagonals = (np.arange(height + width) // stripe % 2 * 50 + 70).astype(np.uint8)
     hatching = np.lib.stride_tricks.sliding_window_view(diagonals, width)[:height]
     layer = Image.fromarray(hatching).convert("RGB")
-    colours = Image.fromarray((levels[seen].clip(0) ** GAMMA * 255).astype(np.uint8))
-    colours.putpalette(_HEAT_PALETTE.tobytes())
     layer.paste(colours.convert("RGB"), (seen[1].start, seen[0].start))
     return layer
 

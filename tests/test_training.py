@@ -255,7 +255,7 @@ def test_a_resnets_new_modules_are_always_tuned(cli, colours, tmp_path):
 def test_workers_decode_from_a_zip_what_is_not_kept(tiny, colours, tmp_path, monkeypatch):
     archive = shutil.make_archive(tmp_path / "all", "zip", colours)
     kept = finetune(archive, tmp_path / "kept", model=tiny["vit"], **QUICK)
-    monkeypatch.setattr(kept, "KEPT_BYTES", 10_000)
+    monkeypatch.setattr("hf_vit.data.kept.KEPT_BYTES", 10_000)
     read = finetune(archive, tmp_path / "b", model=tiny["vit"], dataloader_num_workers=2, **QUICK)
     torch.testing.assert_close(weights(read), weights(kept))
 

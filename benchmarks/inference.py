@@ -20,6 +20,7 @@ import transformers
 
 from hf_vit import Classifier
 from hf_vit.inference.onnx import export_onnx
+from hf_vit.models.fast import CPU_HAS_BF16
 from hf_vit.weights.save import convert
 
 Runner = Callable[[torch.Tensor], torch.Tensor]
@@ -38,7 +39,7 @@ def exact(scratch: Path) -> None:
     header(["Model", "Precision", "Batch", "transformers", "timm", "hf-vit", "Ratio"])
     for title, (name, design) in PAIRS.items():
         convert(name, scratch / design)
-        for dtype in (torch.float32, torch.bfloat16):
+        for dtype in (torch.float32, torch.bfloat16)[: 1 + CPU_HAS_BF16]:
             models = {
                 "transformers": Auto.from_pretrained(name, dtype=dtype),
                 "timm": timm.create_model(design).eval().to(dtype),

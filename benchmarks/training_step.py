@@ -42,10 +42,12 @@ def step_seconds(library: str, name: str, precision: str) -> float:
 
 
 def main() -> None:
+    from hf_vit.models.fast import CPU_HAS_BF16
+
     libraries = ("transformers", "timm", "hf-vit")
     header(["Model", "Precision", *(f"{each}: images/s, peak MB" for each in libraries), "Ratio"])
     for name in PAIRS:
-        for precision in ("bf16", "fp32"):
+        for precision in ("fp32", "bf16")[: 1 + CPU_HAS_BF16]:
             runs = [whole_process(__file__, each, name, precision) for each in libraries]
             speeds = [BATCH / float(run.last_line) for run in runs]
             cells = [

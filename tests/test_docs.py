@@ -2,7 +2,7 @@ import re
 import shlex
 import shutil
 
-from helpers import COLOURS, ROOT, picture
+from helpers import COLOURS, ROOT, picture, python
 
 from hf_vit.weights import load
 
@@ -34,3 +34,30 @@ def test_links_between_pages_lead_somewhere():
     for page in [*PAGES, *ROOT.glob("*.md")]:
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
             assert (page.parent / target).exists(), (page.name, target)
+
+
+USE_THE_NEW_ARCHITECTURE = """
+import sys
+from hf_vit import HFKeyNormModel
+from hf_vit.cli import main
+
+for line in sys.argv[1:]:
+    assert main(line.split()) == 0, line
+assert HFKeyNormModel.from_pretrained("m").blocks[0].attn.key_norm.weight.std() > 0
+"""
+
+
+def test_an_architecture_is_added_as_the_contributing_page_shows(colours, tmp_path):
+    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", (ROOT / "CONTRIBUTING.md").read_text(), re.S))
+    models = shutil.copytree(ROOT / "hf_vit", tmp_path / "hf_vit") / "models"
+    (models / "keynorm.py").write_text(blocks["python"])
+    added, registry = re.sub(r"(?m)^.", "", blocks["diff"]), models / "__init__.py"
+    registry.write_text(registry.read_text().replace(added.splitlines()[1], added))
+    shutil.copytree(colours, tmp_path / "photos")
+    commands = [
+        "train photos --model keynorm --recipe scratch --preset Ti --depth 2 --epochs 4 --out m",
+        "explain m photos/test/red/0.png --out why.png",
+        "export m --out exported",
+    ]
+    python("-c", USE_THE_NEW_ARCHITECTURE, *commands, cwd=tmp_path)
+    assert all((tmp_path / each).exists() for each in ("m/keynorm.py", "exported/model.onnx"))

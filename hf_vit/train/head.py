@@ -212,8 +212,9 @@ def choose_head(
     rows = torch.isin(targets.labels, few)
     sample = Targets(torch.searchsorted(few, targets.labels[rows]), targets.weights[rows], len(few))
     best = choose_head(features[rows], candidates, sample, folds[rows], device)
-    # The loss is a mean, so this keeps the weight of each image against the penalty.
-    strength = best.strength * rows.float().mean().item()
+    # The loss is a mean, so the share keeps each image's weight against the penalty. A third of
+    # that came nearest to a search on all classes.
+    strength = best.strength * rows.float().mean().item() / 3
     chosen = {best.candidate: candidates[best.candidate]}
     return _search(features, chosen, [strength], targets, folds, device)
 

@@ -13,6 +13,8 @@ from hf_vit.models.base import classification_loss
 
 # L2 penalties, for features of mean squared length one. Each fit starts from the one before.
 STRENGTHS = (1e-3, 1e-4, 1e-5, 1e-6)
+# Steps of L-BFGS for a fit that is not kept.
+ROUGH_STEPS = 20
 MAX_COMPONENTS = 1024
 ROWS_AT_A_TIME = 4096
 # Further folds would cost time and hardly sharpen the choice.
@@ -176,12 +178,12 @@ class Choice:
     logits: Tensor  # for those rows
     loss: float
 
-    def fit(self, used: Tensor | None = None) -> Head:
-        """To convergence, on all rows or the `used` ones."""
+    def fit(self, used: Tensor | None = None, steps: int = 200) -> Head:
+        """On all rows or the `used` ones; by default, to convergence."""
         everything = torch.ones(len(self.problem.inputs))
         # Rows that are left out must not linger in the starting point either.
         start, used = (self.start, everything) if used is None else (None, used.float())
-        return self.problem.head(self.problem.solve(used[None], self.strength, start, 200)[0])
+        return self.problem.head(self.problem.solve(used[None], self.strength, start, steps)[0])
 
     def learning_curve(self, folds: Tensor) -> list[tuple[int, float]]:
         """Accuracy on one fold by the number of training images, which shows if more would help."""
@@ -192,7 +194,7 @@ class Choice:
         most = min(len(rest), 4 * ROWS_AT_A_TIME)
         for size in {most // 8, most // 4, most // 2} - {0}:
             part = self.problem.only(rest[:size])
-            weights = part.solve(torch.ones(1, size), self.strength, None, 30)[0]
+            weights = part.solve(torch.ones(1, size), self.strength, None, ROUGH_STEPS)[0]
             logits[size] = check.inputs @ weights.T
         return [(n, check.targets.right(logits[n]).float().mean().item()) for n in sorted(logits)]
 
@@ -237,7 +239,7 @@ def _search(
     for candidate, columns in candidates.items():
         problem, weights, tried = Problem(features, columns, targets, device), None, list[Choice]()
         for strength in strengths:
-            weights = problem.solve(used, strength, weights, 20)
+            weights = problem.solve(used, strength, weights, ROUGH_STEPS)
             logits = torch.cat(
                 [problem.inputs[r] @ w.T for r, w in zip(held, weights, strict=True)]
             )

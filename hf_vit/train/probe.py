@@ -9,7 +9,7 @@ from torch import Tensor
 from hf_vit.data.splits import ALWAYS_TRAIN, assign_folds
 from hf_vit.models.base import Encoder, ImageClassifier
 from hf_vit.train.features import extract_features
-from hf_vit.train.head import Head, calibrate, choose_head
+from hf_vit.train.head import ROUGH_STEPS, Head, calibrate, choose_head
 from hf_vit.train.job import Job
 from hf_vit.train.task import Outcome, Task
 from hf_vit.weights.load import Loaded, assemble, reconfigured
@@ -60,14 +60,13 @@ def fit_probe(job: Job, start: Loaded, task: Task) -> Probe:
         candidates = [_columns(encoder, reading) for reading in readings]
         choice = choose_head(features[:pooled], candidates, targets, folds, job.runtime.device)
         factor = calibrate(choice.logits, targets.take(choice.held_out))[0]
-        # `fast` has no use for a head to start tuning from, nor `full` for one to keep.
-        effort, has_more = job.options.effort, pooled > len(task.train)
-        only_train = torch.arange(pooled) < len(task.train)
-        head = unseen = choice.fit(only_train if effort != "fast" and has_more else None).scaled(
-            factor
-        )
-        if effort == "balanced" and has_more:
-            head = choice.fit().scaled(factor)
+        effort, only_train = job.options.effort, torch.arange(pooled) < len(task.train)
+        if effort == "full":  # Its head is only a start, and is never kept.
+            head = unseen = choice.fit(only_train, ROUGH_STEPS).scaled(factor)
+        else:
+            head = unseen = choice.fit().scaled(factor)
+        if effort == "balanced" and not only_train.all():
+            unseen = choice.fit(only_train).scaled(factor)
         validation = unseen(features[len(task.train) :, choice.problem.columns])
         curve = choice.learning_curve(folds) if len(choice.held_out) else []
         logits = choice.logits * factor

@@ -2,6 +2,7 @@ import errno
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from helpers import (
 )
 
 from hf_vit import finetune
-from hf_vit.train import features
+from hf_vit.train import features, probe
 
 KILLED_IN_MID_SAVE = """
 import os, signal, sys, transformers
@@ -80,6 +81,28 @@ def test_a_full_disk_leaves_a_checkpoint_for_the_same_run_alone(cli, tiny, tmp_p
     assert "Resuming" not in cli(*command).err
     (data / "red/0.png").write_bytes(original)
     assert "Resuming from checkpoint-4" in cli(*command).err
+
+
+@pytest.mark.parametrize("lora", [{}, {"lora_rank": 2}])
+def test_a_resumed_run_keeps_what_its_head_reads(
+    lora, tiny, colours, tmp_path, monkeypatch, capsys
+):
+    choose, options = probe.choose_head, QUICK | lora | {"model": tiny["vit"]}
+
+    def choosing(place):
+        def forced(features, candidates, *rest):
+            choice = choose(features, [candidates[place]], *rest)
+            return replace(choice, candidate=place)
+
+        return forced
+
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(probe, "choose_head", choosing(0))
+        patch.setattr("hf_vit.train.run.finish", lambda *_: 1 / 0)
+        finetune(colours, tmp_path / "m", **options)
+    monkeypatch.setattr(probe, "choose_head", choosing(-1))
+    assert weights(finetune(colours, tmp_path / "m", **options))["head.weight"].shape == (3, 16)
+    assert "Resuming" in capsys.readouterr().err
 
 
 def test_the_feature_pass_resumes(tiny, tmp_path, monkeypatch):

@@ -23,6 +23,15 @@ from hf_vit.weights.save import run_folder
 
 T = TypeVar("T")
 
+TUNING = "tuning"  # in the work folder
+COMPLETE = "complete"  # marks a checkpoint that was written whole
+
+
+def complete_checkpoints(folder: str | Path) -> list[Path]:
+    """Oldest first."""
+    markers = Path(folder).glob(f"checkpoint-*/{COMPLETE}")
+    return sorted((each.parent for each in markers), key=lambda f: int(f.name.split("-")[1]))
+
 
 def join_processes(options: Options) -> tuple[PartialState, Runtime]:
     """Under `accelerate launch`, each process gets its own device."""

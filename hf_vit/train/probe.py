@@ -4,13 +4,14 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
+from safetensors import safe_open
 from torch import Tensor
 
 from hf_vit.data.splits import ALWAYS_TRAIN, assign_folds
 from hf_vit.models.base import Encoder, ImageClassifier
 from hf_vit.train.features import extract_features
 from hf_vit.train.head import ROUGH_STEPS, Head, calibrate, choose_head
-from hf_vit.train.job import Job
+from hf_vit.train.job import TUNING, Job, complete_checkpoints
 from hf_vit.train.task import Outcome, Task
 from hf_vit.weights.load import Loaded, assemble, reconfigured
 
@@ -46,13 +47,24 @@ def _columns(encoder: Encoder, reading: dict[str, Any]) -> Tensor:
     return torch.arange(own.pooled_size) + config.pooled_size - own.pooled_size - skipped_mean
 
 
+def _resumed_width(job: Job) -> int | None:
+    """Of the head in a checkpoint. A close choice could fall otherwise the second time."""
+    for folder in complete_checkpoints(job.work / TUNING)[-1:]:
+        for file in folder.glob("*.safetensors"):
+            with safe_open(file, "pt") as tensors:
+                for name in filter(lambda name: name.endswith("head.weight"), tensors.keys()):
+                    return tensors.get_slice(name).get_shape()[1]
+    return None
+
+
 def fit_probe(job: Job, start: Loaded, task: Task) -> Probe:
     readings = _readings(start.encoder)
     encoder = assemble(
         reconfigured(start.encoder.config, **readings[-1]), start.encoder.state_dict()
     )
     features = extract_features(job, replace(start, model=encoder), task.train + task.validation)
-    targets, pooled = task.targets(task.pool), len(task.pool)
+    targets, pooled, width = task.targets(task.pool), len(task.pool), _resumed_width(job)
+    readings = [each for each in readings if width in (None, len(_columns(encoder, each)))]
 
     def fit() -> tuple[int, Head, Head, Tensor, Tensor, Tensor, list[tuple[int, float]]]:
         assert features is not None

@@ -23,13 +23,12 @@ from hf_vit.data.kept import Keeping
 from hf_vit.data.parallel import core_count, map_ahead
 from hf_vit.data.preprocess import Preprocessing
 from hf_vit.errors import HfVitError
-from hf_vit.train.job import Job
+from hf_vit.train.job import COMPLETE, Job, complete_checkpoints
 from hf_vit.train.muon import Muon
 
 # The model, normalized pixels and the images' row numbers, to the loss and the logits.
 Objective = Callable[[nn.Module, Tensor, Tensor], tuple[Tensor, Tensor]]
 
-COMPLETE = "complete"
 MOST_STEPS_BETWEEN_SAVES = 1000
 
 
@@ -221,10 +220,6 @@ class ImageTrainer(Trainer):
         )
         return self.lr_scheduler
 
-    def _complete_checkpoints(self) -> list[Path]:
-        markers = Path(self.args.output_dir).glob(f"checkpoint-*/{COMPLETE}")
-        return sorted((each.parent for each in markers), key=lambda f: int(f.name.split("-")[1]))
-
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         """A checkpoint counts once it is marked, and only then do older ones go."""
         keep, self.args.save_total_limit = self.args.save_total_limit, None
@@ -245,13 +240,13 @@ class ImageTrainer(Trainer):
             with file.open("rb+") as written:
                 os.fsync(written.fileno())
         (folder / COMPLETE).touch()
-        for old in self._complete_checkpoints()[: -(keep or 1)]:
+        for old in complete_checkpoints(self.args.output_dir)[: -(keep or 1)]:
             if str(old) != self.state.best_model_checkpoint:
                 (old / COMPLETE).unlink()
                 shutil.rmtree(old)
 
     def train_or_resume(self) -> None:
-        newest = self._complete_checkpoints()[-1:]
+        newest = complete_checkpoints(self.args.output_dir)[-1:]
         if newest:
             say(f"Resuming from {newest[0].name}.")
         self.train(str(newest[0]) if newest else None)

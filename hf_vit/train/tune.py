@@ -15,7 +15,7 @@ from hf_vit.data.preprocess import Preprocessing, send
 from hf_vit.errors import needs_extra
 from hf_vit.models.base import ImageClassifier, classification_loss
 from hf_vit.train.head import Targets, calibrate
-from hf_vit.train.job import Job
+from hf_vit.train.job import TUNING, Job
 from hf_vit.train.task import Outcome, Task
 from hf_vit.train.trainer import Diverged, ImageTrainer, training_arguments
 from hf_vit.weights.load import assemble, reconfigured
@@ -91,7 +91,7 @@ def tune(job: Job, start: ImageClassifier, preprocessing: Preprocessing, task: T
         "eval_strategy": "epoch" if task.validation else "no"
     } | options.trainer
     smoothing = settings.pop("label_smoothing_factor", LABEL_SMOOTHING)
-    arguments = training_arguments(job, "tuning", len(task.train), **settings)
+    arguments = training_arguments(job, TUNING, len(task.train), **settings)
     steps = arguments.num_train_epochs * len(task.train) / arguments.train_batch_size
     length_chosen = {"num_train_epochs", "max_steps"} & options.chosen
     if options.effort == "balanced" and not length_chosen:

@@ -63,7 +63,8 @@ def fit_probe(job: Job, start: Loaded, task: Task) -> Probe:
         reconfigured(start.encoder.config, **readings[-1]), start.encoder.state_dict()
     )
     features = extract_features(job, replace(start, model=encoder), task.train + task.validation)
-    targets, pooled, width = task.targets(task.pool), len(task.pool), _resumed_width(job)
+    targets, pooled = task.targets(task.pool), len(task.pool)
+    width = job.on_first(lambda: _resumed_width(job))
     readings = [each for each in readings if width in (None, len(_columns(encoder, each)))]
 
     def fit() -> tuple[int, Head, Head, Tensor, Tensor, Tensor, list[tuple[int, float]]]:

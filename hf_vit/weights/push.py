@@ -21,7 +21,7 @@ from hf_vit.errors import HfVitError
 from hf_vit.weights.card import MODEL_PLACEHOLDER
 from hf_vit.weights.load import NETWORK_ERRORS, OPTIMIZED_FILES, load_model
 from hf_vit.weights.save import MODEL_FILES, copy_model
-from hf_vit.weights.space import space_files
+from hf_vit.weights.space import space_app, space_files
 
 T = TypeVar("T")
 
@@ -94,7 +94,7 @@ class Destination:
                 raise HfVitError(f"{name} is public. Add --public to upload to it all the same.")
             files = {each.rfilename: each for each in info.siblings or ()}
             if kind == "space":
-                is_ours = _same_text(files.get("app.py"), space_files([self.repo])["app.py"])
+                is_ours = _same_text(files.get("app.py"), space_app([self.repo]).encode())
             else:
                 is_ours = weights is not None and _same(files.get(weights.name), weights)
             if files.keys() - STARTER_FILES and not (self.overwrite or is_ours):

@@ -33,11 +33,15 @@ Classifies an image and shows the evidence. The `hf_vit` folder belongs beside `
 """
 
 
+def space_app(models: list[str]) -> str:
+    return APP.format(lines="".join(f"    {json.dumps(name)},\n" for name in models))
+
+
 def space_files(models: list[str]) -> dict[str, bytes]:
     needed = [line for line in requires("hf-vit") or () if "extra ==" not in line]
     listed = json.dumps(models)
     texts = {
-        "app.py": APP.format(lines="".join(f"    {json.dumps(name)},\n" for name in models)),
+        "app.py": space_app(models),
         "README.md": README.format(models=listed, gradio=version("gradio")),
         "requirements.txt": "\n".join(needed) + "\n",
     }

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from gradio_client import Client
 from PIL import Image
 from safetensors.torch import load_file
 
@@ -129,3 +130,15 @@ def changed(before, after):
 
 def flags(**options):
     return [word for name, value in options.items() for word in (f"--{name}", str(value))]
+
+
+def connect(url):
+    """A client of a demo on loopback.
+
+    By default each request would load the system's certificates, even for plain HTTP, and give up
+    after 5 s, which makes a busy machine fail a test.
+    """
+    patient = {"timeout": 120}
+    return Client(
+        url, verbose=False, analytics_enabled=False, ssl_verify=False, httpx_kwargs=patient
+    )

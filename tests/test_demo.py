@@ -5,9 +5,9 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from gradio_client import Client, handle_file
+from gradio_client import handle_file
 from gradio_client.exceptions import AppError
-from helpers import COLOURS, encoded, picture, save_tiny
+from helpers import COLOURS, connect, encoded, picture, save_tiny
 from PIL import Image
 from test_images import png_header
 
@@ -31,7 +31,7 @@ def demo(trained, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def client(demo):
-    return Client(demo[0], verbose=False, analytics_enabled=False)
+    return connect(demo[0])
 
 
 def test_every_endpoint_answers(demo, client, colours, tmp_path):
@@ -62,7 +62,7 @@ def test_every_endpoint_answers(demo, client, colours, tmp_path):
 
 def test_eight_clients_each_get_their_own_answers(demo, tmp_path):
     def visit(visitor):
-        client = Client(demo[0], verbose=False, analytics_enabled=False)
+        client = connect(demo[0])
         files = [tmp_path / f"{visitor}-{n}.png" for n in range(25)]
         for n, file in enumerate(files):
             picture((30 * visitor, 10 * n, 120), n).save(file)

@@ -8,8 +8,8 @@ import threading
 from contextlib import closing
 
 import pytest
-from gradio_client import Client, handle_file
-from helpers import COLOURS, ROOT, picture, python
+from gradio_client import handle_file
+from helpers import COLOURS, ROOT, connect, picture, python
 from huggingface_hub import constants
 from mock_hub import TOKEN, MockHub
 
@@ -73,7 +73,7 @@ def test_the_pushed_space_serves_the_model(hub, cli, trained, colours, tmp_path)
         text=True,
     ) as app:
         try:
-            client = Client(re.search(r"http\S+", app.stdout.readline())[0], verbose=False)
+            client = connect(re.search(r"http\S+", app.stdout.readline())[0])
             assert (
                 client.predict(handle_file(colours / "test/red/0.png"), api_name="/classify")[0][
                     "label"

@@ -196,6 +196,29 @@ def test_saved_models_load_without_hf_vit(tiny, trained, tmp_path):
         assert ours == [row | {"score": pytest.approx(row["score"], abs=1e-5)} for row in theirs]
 
 
+@pytest.mark.parametrize("mode", ["RGB", "L", "P", "RGBA"])
+def test_the_shipped_processor_gives_the_stock_pixels(mode, tiny):
+    ours, stock = (
+        transformers.AutoImageProcessor.from_pretrained(tiny["vit"], trust_remote_code=trust)
+        for trust in (True, False)
+    )
+    assert type(stock) is transformers.ViTImageProcessor is not type(ours)
+    photos = [picture(size=size).convert(mode) for size in [(300, 200), (20, 50), (20, 50)]]
+    photos[1].info["transparency"] = photos[1].getpixel((0, 0))
+    pixels, expected = (each(photos, return_tensors="pt").pixel_values for each in (ours, stock))
+    assert torch.equal(pixels, expected) and pixels.stride() == expected.stride()
+
+
+@pytest.mark.parametrize("trust", [True, False])
+def test_a_model_and_its_processor_can_be_saved_again(trust, tiny, tmp_path):
+    for auto in (transformers.AutoModelForImageClassification, transformers.AutoImageProcessor):
+        auto.from_pretrained(tiny["vit"], trust_remote_code=trust).save_pretrained(tmp_path)
+    expected = Classifier.from_pretrained(tmp_path, dtype="float32").predict(picture())[0]["score"]
+    for again in (True, False):
+        run = transformers.pipeline("image-classification", str(tmp_path), trust_remote_code=again)
+        assert run(picture())[0]["score"] == pytest.approx(expected, abs=1e-5)
+
+
 @pytest.mark.parametrize("folder", sorted(RELEASED.glob("*/*/")), ids=lambda folder: folder.name)
 def test_released_models_still_give_their_answers(folder):
     expected = json.loads((folder.parent / "expected.json").read_text())[folder.name]

@@ -1,10 +1,14 @@
 """The settings that every architecture shares."""
 
-from typing import Any, ClassVar, Literal, Self, get_args
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, get_args
 
 from huggingface_hub.dataclasses import strict
 from transformers import PreTrainedConfig
 from transformers.backbone_utils import BackboneConfigMixin
+
+if TYPE_CHECKING:
+    # `save_pretrained` copies every file named in an import, and the processor's config needs this.
+    from .processor import ViTImageProcessor  # noqa: F401
 
 FORMAT_VERSION = 1
 

@@ -71,7 +71,8 @@ def write_model(loaded: Loaded, folder: Path) -> None:
     loaded.model.save_pretrained(folder)
     # safetensors makes its file private to the user, unlike the rest of the folder.
     shutil.copymode(folder / "config.json", folder / "model.safetensors")
-    write_json(folder / PROCESSOR_FILE, loaded.preprocessing.to_processor())
+    with_code = {"auto_map": {"AutoImageProcessor": "processor.ViTImageProcessor"}}
+    write_json(folder / PROCESSOR_FILE, loaded.preprocessing.to_processor() | with_code)
     describe_model(loaded, folder, None)
 
 

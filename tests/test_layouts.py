@@ -238,6 +238,15 @@ def test_the_label_column_comes_from_the_training_table(tmp_path):
         counts(tmp_path, label_column="kind")
 
 
+@pytest.mark.parametrize("between", [" ", ",", ";"])
+def test_a_small_table_parts_labels_as_the_training_table_does(between, tmp_path):
+    train = ("train.csv", f'id,tags\n1,cat\n2,dog\n3,"cat{between}dog"')
+    others = [("val.csv", f'id,tags\n4,"cat{between}dog"'), ("test.csv", "id,tags\n5,cat\n6,")]
+    found = counts(write_files(tmp_path, [*(f"{n}.jpg" for n in range(1, 7)), train, *others]))[0]
+    held_out = {name: count for name, count in found.items() if not name.startswith("train")}
+    assert held_out == {"validation:cat+dog": 1, "test:cat": 1, "test:": 1}
+
+
 def test_accents_in_a_zip_that_does_not_declare_utf8(tmp_path):
     write_files(tmp_path / "data", many("{}/{}.jpg", "chXXvre", "dog"))
     archive = tmp_path / shutil.make_archive(tmp_path / "data", "zip", tmp_path / "data")

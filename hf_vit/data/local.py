@@ -95,14 +95,17 @@ def _tables_within(
     )
     faults = []
     for file, name in files:
-        column = next(filter(None, (table.label_column for table in tables.values())), None)
+        labelled = ((table.label_column, table.columns) for table in tables.values())
+        column, columns = next((each for each in labelled if each[0]), (None, {}))
+        earlier = columns.get(column or "", [])
         guess = not column and (
             not has_classes or "label" in name or split_named(name[:-4]) == "train"
         )
         try:
-            table = read_table(file, options, finder.knows, guess)
+            table = read_table(file, options, finder.knows, guess, earlier)
             if column in table.columns:
-                table = read_table(file, replace(options, label_column=column), finder.knows, False)
+                settled = replace(options, label_column=column)
+                table = read_table(file, settled, finder.knows, False, earlier)
         except HfVitError as error:
             if _is_expected(name):
                 raise

@@ -27,16 +27,21 @@ class Row(NamedTuple):
 class Table(NamedTuple):
     rows: list[Row]
     label_column: str | None
-    columns: list[str]  # those that could be the label
+    columns: dict[str, list[str]]  # those that could be the label, and their cells
 
 
 def read_table(
-    file: File, options: DataOptions, is_image: Callable[[str], bool], guess: bool
+    file: File,
+    options: DataOptions,
+    is_image: Callable[[str], bool],
+    guess: bool,
+    earlier: Sequence[str] = (),
 ) -> Table:
     """
     Args:
         is_image: Tells whether a cell names one of the images.
         guess: Take the one column that is left for the label, whatever it is called.
+        earlier: The training table's label cells. A small table may not show how labels are parted.
     """
     columns = _columns(file, _cells(file), options, is_image)
     files = columns.pop(_image_column(file.name, columns, options, is_image))
@@ -47,9 +52,9 @@ def read_table(
     splits = read_splits(columns.pop(split), file.name) if split else [None] * len(files)
     if len(set(columns.get("column 1", ""))) == len(files) > 2:
         del columns["column 1"]  # the row numbers that pandas leaves behind
-    label, labels = _labels(file.name, columns, options.label_column, guess)
+    label, labels = _labels(file.name, columns, options.label_column, guess, earlier)
     rows = zip(files, labels or [None] * len(files), splits, groups, strict=True)
-    return Table([Row(*row[:3], row[3] or None) for row in rows if row[0]], label, list(columns))
+    return Table([Row(*row[:3], row[3] or None) for row in rows if row[0]], label, columns)
 
 
 def without_label(columns: list[str], label: str | None) -> list[str]:
@@ -162,7 +167,11 @@ def _image_column(
 
 
 def _labels(
-    where: str, columns: dict[str, list[str]], chosen: str | None, guess: bool
+    where: str,
+    columns: dict[str, list[str]],
+    chosen: str | None,
+    guess: bool,
+    earlier: Sequence[str],
 ) -> tuple[str | None, list[tuple[str, ...] | None] | None]:
     if chosen and len(without_label(list(columns), chosen)) == len(columns):
         return None, None  # as in Kaggle's test.csv
@@ -189,7 +198,8 @@ def _labels(
         )
     if not candidates:
         return None, None
-    return candidates[0], read_labels(columns[candidates[0]], candidates[0])
+    column = candidates[0]
+    return column, read_labels([*earlier, *columns[column]], column)[len(earlier) :]
 
 
 def read_labels(cells: Sequence[str], column: str) -> list[tuple[str, ...] | None]:

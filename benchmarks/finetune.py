@@ -1,5 +1,6 @@
-"""Whole training processes beside the stock recipe: finetune.py [DATA SET ...]
+"""Whole training processes beside the stock recipe: finetune.py [WORD ...]
 
+Words choose among the data sets and recipes, as in `finetune.py lung full 2e-5`.
 Each process loads its libraries, trains, saves the model and scores the test images.
 """
 
@@ -11,6 +12,8 @@ from pathlib import Path
 import pandas as pd
 from common import data_folder, header, row, whole_process
 from sklearn.model_selection import StratifiedGroupKFold
+
+DATA_SETS = ("trashnet", "flowers102", "lung")
 
 
 def table_of(name: str) -> pd.DataFrame:
@@ -27,9 +30,9 @@ def table_of(name: str) -> pd.DataFrame:
     return table.assign(file=[folder / file for file in table.file])
 
 
-def main(names: list[str], scratch: Path) -> None:
+def main(words: list[str], scratch: Path) -> None:
     header(["Data", "Recipe", "Test accuracy", "Calibration error", "Seconds", "Peak MB"])
-    for name in names:
+    for name in [each for each in DATA_SETS if each in words] or DATA_SETS:
         table = scratch / f"{name}.csv"
         table_of(name).to_csv(table, index=False)
         ours = ["-m", "hf_vit", "train", table, "--json", "--overwrite", "--out", scratch / "ours"]
@@ -38,8 +41,9 @@ def main(names: list[str], scratch: Path) -> None:
         commands |= {
             f"stock, {rate}": [*stock, rate, scratch / "stock"] for rate in ("2e-5", "5e-5")
         }
-        for recipe, command in commands.items():
-            line, seconds, peak = whole_process(*command)
+        chosen = [recipe for recipe in commands if any(word in recipe for word in words)]
+        for recipe in chosen or commands:
+            line, seconds, peak = whole_process(*commands[recipe])
             metrics = json.loads(line)
             ece = f"{metrics['ece']:.3f}" if "ece" in metrics else ""
             row(name, recipe, f"{metrics['accuracy']:.1%}", ece, f"{seconds:.0f}", f"{peak:.0f}")
@@ -47,4 +51,4 @@ def main(names: list[str], scratch: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
-        main(sys.argv[1:] or ["trashnet", "flowers102", "lung"], Path(temporary))
+        main(sys.argv[1:], Path(temporary))

@@ -61,7 +61,7 @@ def test_a_head_is_fitted_on_the_device(labels, device):
 def test_a_training_step_stays_on_the_device(design, tiny):
     loaded = load_model(tiny[design])
     model, pixels = loaded.model.to("meta").train(), torch.zeros(2, 3, 32, 32, device="meta").byte()
-    pixels = Augmentation(0.5, "all", 0.2)(pixels, torch.rand(2, DRAWS))
+    pixels = Augmentation(0.5, "all", 0.2)(pixels, torch.rand(2, DRAWS), (24, 24))
     objective = Supervised(Targets(torch.arange(2), torch.ones(2), 3), 0.1, 0.2)
     objective(model, loaded.preprocessing.normalize(pixels), torch.arange(2))[0].backward()
     assert {each.grad.device.type for each in model.parameters()} == {"meta"}

@@ -17,6 +17,7 @@ from helpers import (
     flags,
     metrics,
     picture,
+    save_tiny,
     stock_checkpoint,
     weights,
 )
@@ -25,10 +26,12 @@ from sklearn.linear_model import LogisticRegression
 
 from hf_vit import Classifier, HfVitError, finetune
 from hf_vit.data.augment import DRAWS, Augmentation
+from hf_vit.data.preprocess import Preprocessing
 from hf_vit.train import head
 from hf_vit.train.head import Problem, Targets, calibrate
 from hf_vit.train.muon import Muon
 from hf_vit.train.recipe import resolve
+from hf_vit.train.tune import Supervised
 from hf_vit.weights.load import load_model
 
 
@@ -63,6 +66,34 @@ def test_a_new_model_takes_its_sizes_from_flags(architecture, cli, colours, tmp_
     assert done.json["accuracy"] > 0.9 and "63 files" in done.err
     saved = json.loads((tmp_path / "m/config.json").read_text())
     assert saved.items() >= TINY[architecture].items()
+
+
+@pytest.mark.parametrize(
+    ("architecture", "side", "settings", "early"),
+    [
+        ("vit", 224, {}, 160),
+        ("swin", 224, {"min_crop": 1, "flips": "none"}, 160),
+        ("vt", 224, {}, 224),
+        ("linformer", 224, {}, 224),
+        ("vit", 96, {}, 96),
+        ("vit", 224, {"image_size": 224}, 224),
+        ("vit", 224, {"effort": "balanced"}, 224),
+    ],
+)
+def test_full_starts_on_smaller_pictures(
+    architecture, side, settings, early, colours, tmp_path, monkeypatch
+):
+    seen, loss = [], Supervised.__call__
+
+    def watched(self, model, pixels, rows):
+        seen.append((model.training, *pixels.shape[2:]))
+        return loss(self, model, pixels, rows)
+
+    monkeypatch.setattr(Supervised, "__call__", watched)
+    base = save_tiny(architecture, tmp_path / "base", Preprocessing((side, side)))
+    finetune(colours, tmp_path / "m", model=base, **QUICK | {"batch_size": 32} | settings)
+    validation = [(False, side, side)]
+    assert seen == [(True, early, early)] * 2 + validation + [(True, side, side)] * 2 + validation
 
 
 def test_only_the_top_blocks_or_adapters_are_tuned(tiny, colours, tmp_path):
@@ -220,7 +251,7 @@ def test_calibration_undoes_overconfidence():
 def test_flips_and_turns(flips, views):
     batch = torch.arange(48, dtype=torch.uint8).view(1, 3, 4, 4).expand(200, -1, -1, -1)
     draws = torch.rand(200, DRAWS, generator=torch.Generator().manual_seed(0))
-    assert len(Augmentation(flips=flips)(batch, draws).round().unique(dim=0)) == views
+    assert len(Augmentation(flips=flips)(batch, draws, (4, 4)).round().unique(dim=0)) == views
 
 
 def test_muon_steps_as_pytorchs_does_and_leaves_the_rest_to_adamw():

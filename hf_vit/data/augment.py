@@ -39,8 +39,8 @@ class Augmentation:
     colour: float = 0.0
     trivial: bool = False
 
-    def __call__(self, pixels: Tensor, draws: Tensor) -> Tensor:
-        """uint8 [batch, 3, height, width] to float levels of the same shape and range.
+    def __call__(self, pixels: Tensor, draws: Tensor, size: tuple[int, int]) -> Tensor:
+        """uint8 [batch, 3, height, width] to float levels of the same range, at `size`.
 
         `draws` [batch, DRAWS] are uniform from 0 to 1. They come from outside so that an image's
         luck does not depend on its batch.
@@ -49,8 +49,8 @@ class Augmentation:
             augment = v2.TrivialAugmentWide(interpolation=v2.InterpolationMode.BILINEAR)
             pixels = torch.stack([augment(image) for image in pixels])
         levels, draws = pixels.float(), send(draws, pixels.device)
-        if self.min_crop < 1 or self.flips != "none":
-            grid = _sampling_grid(self._warps(draws), *levels.shape[-2:])
+        if self.min_crop < 1 or self.flips != "none" or size != levels.shape[-2:]:
+            grid = _sampling_grid(self._warps(draws), *size)
             levels = F.grid_sample(levels, grid, padding_mode="border", align_corners=False)
         if self.colour:
             factors = 1 + self.colour * (2 * draws[:, 7:] - 1)

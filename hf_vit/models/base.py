@@ -48,6 +48,8 @@ class Encoder(BaseModel):
 
     # Whether the blocks do without the grid, so that tokens may be merged.
     can_merge = False
+    # Whether what the weights learn at one image size holds at another.
+    bears_resizing = False
 
     def __init__(self, config: BaseConfig, blocks: Sequence[nn.Module]) -> None:
         super().__init__(config)

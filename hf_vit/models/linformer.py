@@ -105,7 +105,7 @@ def _shorten(projection: Tensor, x: Tensor) -> Tensor:
 class HFLinformerModel(HFViTModel):
     config_class: Any = HFLinformerConfig
     attention_class = LinformerAttention
-    can_merge = False
+    can_merge = bears_resizing = False
 
     def __init__(self, config: HFLinformerConfig) -> None:
         super().__init__(config)

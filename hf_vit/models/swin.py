@@ -153,6 +153,7 @@ class PatchMerging(nn.Module):
 
 class HFSwinModel(Encoder):
     config_class: Any = HFSwinConfig
+    bears_resizing = True
     # Whether a grid no larger than a window gets a smaller, unshifted one in place of padding.
     shrinks_windows = True
 

@@ -62,7 +62,7 @@ def sincos_positions(grid: Grid, width: int, device: torch.device) -> Tensor:
 class HFViTModel(Encoder):
     config_class: Any = HFViTConfig
     attention_class: ClassVar[type[Attention]] = Attention
-    can_merge = True
+    can_merge = bears_resizing = True
 
     def __init__(self, config: HFViTConfig) -> None:
         width, heads = config.hidden_size, config.num_attention_heads

@@ -38,11 +38,14 @@ class Targets(NamedTuple):
     def dense(self) -> Tensor:
         return (self.labels if self.multi_label else F.one_hot(self.labels, self.classes)).float()
 
+    def answers(self, logits: Tensor) -> Tensor:
+        """In the form of `labels`."""
+        return logits >= 0 if self.multi_label else logits.argmax(1)
+
     def right(self, logits: Tensor) -> Tensor:
         """Whether each image's answer is."""
-        if self.multi_label:
-            return ((logits > 0) == self.labels).all(1)
-        return logits.argmax(1) == self.labels
+        same = self.answers(logits) == self.labels
+        return same.all(1) if self.multi_label else same
 
 
 class Head(NamedTuple):

@@ -8,6 +8,7 @@ from huggingface_hub.errors import StrictDataclassError
 from hf_vit.data.preprocess import Preprocessing
 from hf_vit.errors import HfVitError
 from hf_vit.models import ARCHITECTURES
+from hf_vit.models.base import Encoder
 from hf_vit.train.options import FREE_FIELDS, Options
 from hf_vit.weights.load import Loaded, assemble, reconfigured
 
@@ -46,7 +47,11 @@ def adapted_encoder(base: Loaded, options: Options, also_free: tuple[str, ...] =
     config = reconfigured(base.model.config, **changes, tanh_pooler=False, extra_pooled_blocks=[])
     tensors = {k: v for k, v in base.encoder.state_dict().items() if not k.startswith("pooler.")}
     encoder = assemble(config, tensors)
-    cell = encoder.grids(*base.preprocessing.size)[-1].cell
-    scaled = max(1, round(min(base.preprocessing.size) * options.image_scale / cell)) * cell
-    preprocessing = base.preprocessing.whole_picture(options.image_size or scaled)
-    return replace(base, model=encoder, preprocessing=preprocessing)
+    side = options.image_size or scaled_side(encoder, base.preprocessing, options.image_scale)
+    return replace(base, model=encoder, preprocessing=base.preprocessing.whole_picture(side))
+
+
+def scaled_side(encoder: Encoder, preprocessing: Preprocessing, scale: float) -> int:
+    """In whole cells of the last block."""
+    cell = encoder.grids(*preprocessing.size)[-1].cell
+    return max(1, round(min(preprocessing.size) * scale / cell)) * cell

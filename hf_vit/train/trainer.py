@@ -144,11 +144,13 @@ class ImageTrainer(Trainer):
         rate_of: Callable[[str], float],
         train: list[Example],
         validation: list[Example],
+        early_size: tuple[int, int] | None = None,
         **arguments: Any,
     ) -> None:
         """`rate_of` gives a parameter's learning rate, by its name, as a factor.
 
-        The objective's rows count through `train` and on through `validation`.
+        The objective's rows count through `train` and on through `validation`. The first half of
+        the steps see pictures of `early_size`.
         """
         super().__init__(
             train_dataset=_rows(0, len(train)),
@@ -161,6 +163,7 @@ class ImageTrainer(Trainer):
         self.model_accepts_loss_kwargs = False  # The objective is a mean over its batch.
         options, self.options, self.dtype = job.options, job.options, job.runtime.dtype
         self.preprocessing, self.objective, self.rate_of = preprocessing, objective, rate_of
+        self.early_size = early_size or preprocessing.size
         # A pretrained BatchNorm keeps its statistics, which small batches would only blur.
         modules = self.model.modules() if options.pretrained else ()
         self.settled_norms = [each for each in modules if isinstance(each, nn.BatchNorm2d)]
@@ -181,8 +184,10 @@ class ImageTrainer(Trainer):
             chances = [np.random.default_rng([*when, row]) for row in rows.tolist()]
             draws = np.stack([chance.random(DRAWS, np.float32) for chance in chances])
             torch.manual_seed(chances[0].integers(2**62))
+            is_early = self.state.global_step < self.state.max_steps // 2
+            size = self.early_size if is_early else self.preprocessing.size
             with torch.autocast(pixels.device.type, enabled=False):
-                pixels = self.augment(pixels, torch.from_numpy(draws))
+                pixels = self.augment(pixels, torch.from_numpy(draws), size)
         loss, logits = self.objective(model, self.preprocessing.normalize(pixels), rows)
         return (loss, {"logits": logits}) if return_outputs else loss
 

@@ -13,9 +13,11 @@ from torch import Tensor, nn
 from hf_vit.data.augment import blend
 from hf_vit.data.preprocess import Preprocessing, send
 from hf_vit.errors import needs_extra
-from hf_vit.models.base import ImageClassifier, classification_loss
+from hf_vit.models.base import Encoder, ImageClassifier, classification_loss
 from hf_vit.train.head import Targets, calibrate
 from hf_vit.train.job import TUNING, Job
+from hf_vit.train.options import Options
+from hf_vit.train.start import scaled_side
 from hf_vit.train.task import Outcome, Task
 from hf_vit.train.trainer import Diverged, ImageTrainer, training_arguments
 from hf_vit.weights.load import assemble, reconfigured
@@ -25,6 +27,8 @@ LABEL_SMOOTHING = 0.1
 LORA_RATE = 10
 # Without a limit, a large data set would make `balanced` take as long as `full`.
 MOST_BALANCED_STEPS = 5_000
+# The first half of `full` sees half the pixels, where pictures have enough to spare.
+EARLY_SCALE, LEAST_SIDE_TO_SCALE = 0.7, 224
 
 
 class Accuracy(evaluate.Metric):
@@ -83,6 +87,18 @@ def _make_trainable(model: ImageClassifier, job: Job) -> Any:
     return model
 
 
+def _early_size(
+    encoder: Encoder, preprocessing: Preprocessing, options: Options
+) -> tuple[int, int]:
+    """A size that the user asked for holds throughout, and a second would be compiled anew."""
+    is_fixed = {"image_size", "image_scale", "torch_compile"} & options.chosen
+    can_shrink = encoder.bears_resizing and min(preprocessing.size) >= LEAST_SIDE_TO_SCALE
+    if options.effort == "full" and options.pretrained and can_shrink and not is_fixed:
+        side = scaled_side(encoder, preprocessing, EARLY_SCALE)
+        return side, side
+    return preprocessing.size
+
+
 def tune(job: Job, start: ImageClassifier, preprocessing: Preprocessing, task: Task) -> Outcome:
     options, model = job.options, copy.deepcopy(start)
     encoder, depth = model.encoder, len(model.encoder.blocks)
@@ -112,7 +128,7 @@ def tune(job: Job, start: ImageClassifier, preprocessing: Preprocessing, task: T
         logits = torch.zeros(len(task.validation), len(task.labels))
         logits[result.label_ids - len(task.train)] = torch.from_numpy(result.predictions).float()
         latest.update(step=trainer.state.global_step, logits=logits)
-        said = logits > 0 if task.multi_label else logits.argmax(1)
+        said = validation.answers(logits)
         answers = (each.view(len(said), -1).int().tolist() for each in (said, validation.labels))
         return metric.compute(**dict(zip(("predictions", "references"), answers, strict=True)))
 
@@ -124,6 +140,7 @@ def tune(job: Job, start: ImageClassifier, preprocessing: Preprocessing, task: T
         rate_of,
         task.train,
         task.validation,
+        _early_size(encoder, preprocessing, options),
         model=_make_trainable(model, job),
         args=arguments,
         compute_metrics=measure,

@@ -1,6 +1,7 @@
 """A head on a frozen encoder: the first stage of every effort, and the last after tuning."""
 
 from dataclasses import replace
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -65,12 +66,13 @@ def fit_probe(job: Job, start: Loaded, task: Task) -> Probe:
     features = extract_features(job, replace(start, model=encoder), task.train + task.validation)
     targets, pooled = task.targets(task.pool), len(task.pool)
     width = job.on_first(lambda: _resumed_width(job))
-    readings = [each for each in readings if width in (None, len(_columns(encoder, each)))]
+    columns = [_columns(encoder, reading) for reading in readings]
+    allowed = [width in (None, len(each)) for each in columns]
+    readings, candidates = list(compress(readings, allowed)), list(compress(columns, allowed))
 
     def fit() -> tuple[int, Head, Head, Tensor, Tensor, Tensor, list[tuple[int, float]]]:
         assert features is not None
         folds = torch.tensor(assign_folds(task.pool, FOLDS, job.options.seed))
-        candidates = [_columns(encoder, reading) for reading in readings]
         choice = choose_head(features[:pooled], candidates, targets, folds, job.runtime.device)
         factor = calibrate(choice.logits, targets.take(choice.held_out))[0]
         effort, only_train = job.options.effort, torch.arange(pooled) < len(task.train)

@@ -14,7 +14,7 @@ _HOMES = {
     "load_image": "data.images",
     "finetune": "train.run",
     "Classifier": "inference.classifier",
-    "Explanation": "inference.explanation",
+    "Explanation": "inference.explain.explanation",
 }
 
 

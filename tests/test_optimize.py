@@ -9,9 +9,9 @@ from transformers import AutoModelForImageClassification
 from hf_vit import Classifier
 from hf_vit.data.catalog import Catalog
 from hf_vit.data.examples import Example
-from hf_vit.inference.cascade import Cascade, Form, Stage, margins, save_plan
-from hf_vit.inference.int8 import has_int8, quantized
-from hf_vit.inference.merging import Merging
+from hf_vit.inference.optimized.cascade import Cascade, Form, Stage, margins, save_plan
+from hf_vit.inference.optimized.int8 import has_int8, quantized
+from hf_vit.inference.optimized.merging import Merging
 from hf_vit.inference.runtime import Runtime
 from hf_vit.optimize import run
 from hf_vit.optimize.calibration import calibrate

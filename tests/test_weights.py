@@ -10,7 +10,7 @@ from huggingface_hub import ModelCard
 from safetensors.torch import load_file, save_file
 
 from hf_vit import Classifier, HfVitError, load_image
-from hf_vit.inference.int8 import has_int8
+from hf_vit.inference.optimized.int8 import has_int8
 from hf_vit.weights.load import load_model
 
 RELEASED = ROOT / "tests" / "released"

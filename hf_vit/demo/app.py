@@ -11,7 +11,7 @@ from hf_vit.demo import views
 from hf_vit.demo.api import QUEUE, add_endpoints, csv_file
 from hf_vit.demo.service import NO_IMAGE, Service, upload
 from hf_vit.errors import HfVitError
-from hf_vit.inference.overlays import OPACITY
+from hf_vit.inference.explain.overlays import OPACITY
 
 TITLE = "<h1>hf-vit</h1><p>What a vision transformer sees in your image, and why.</p>"
 ALL_HEADS = "all"

@@ -14,7 +14,7 @@ from hf_vit.data.files import File, Skipped
 from hf_vit.errors import HfVitError
 from hf_vit.inference.batch import COLUMNS, Predictions, decide
 from hf_vit.inference.classifier import Classifier, likeliest
-from hf_vit.inference.explanation import Explanation
+from hf_vit.inference.explain.explanation import Explanation
 from hf_vit.inference.output import write_csv
 from hf_vit.inference.tiles import TileMap, classify_tiles
 

@@ -7,8 +7,8 @@ from PIL import Image, ImageDraw
 
 from hf_vit.demo.service import BatchResult
 from hf_vit.inference.classifier import Classifier
-from hf_vit.inference.explanation import Explanation
-from hf_vit.inference.overlays import HEAT_STOPS, OPACITY, data_uri, lay_over
+from hf_vit.inference.explain.explanation import Explanation
+from hf_vit.inference.explain.overlays import HEAT_STOPS, OPACITY, data_uri, lay_over
 from hf_vit.inference.tiles import TileMap
 
 SIDE = 720

@@ -14,9 +14,9 @@ from torch import Tensor
 from hf_vit.data.images import ImageInput, UnreadableImage, name_of
 from hf_vit.data.names import class_key
 from hf_vit.errors import HfVitError
-from hf_vit.inference import attention, evidence
-from hf_vit.inference.cascade import load_cascade
-from hf_vit.inference.explanation import Explanation
+from hf_vit.inference.explain import attention, evidence
+from hf_vit.inference.optimized.cascade import load_cascade
+from hf_vit.inference.explain.explanation import Explanation
 from hf_vit.inference.runtime import Runtime, pixel_batches, within_memory
 from hf_vit.weights.load import Loaded, load_model
 

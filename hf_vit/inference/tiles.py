@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw
 from hf_vit.data.images import ImageInput, load_image
 from hf_vit.errors import HfVitError
 from hf_vit.inference.classifier import Classifier
-from hf_vit.inference.overlays import CLASS_COLOURS, OTHER_COLOUR, lay_over
+from hf_vit.inference.explain.overlays import CLASS_COLOURS, OTHER_COLOUR, lay_over
 
 MAX_TILES = 250_000
 OPACITY = 0.45

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hf_vit.inference.int8 import quantize_weight
+from hf_vit.inference.optimized.int8 import quantize_weight
 from hf_vit.models.base import Encoder
 from hf_vit.models.layers import Mlp
 

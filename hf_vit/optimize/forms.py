@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hf_vit.console import say
-from hf_vit.inference.cascade import Cascade, Form, Stage
+from hf_vit.inference.optimized.cascade import Cascade, Form, Stage
 from hf_vit.inference.classifier import Classifier
 from hf_vit.optimize.search import Judge, Trial
 

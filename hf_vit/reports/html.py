@@ -9,7 +9,7 @@ import numpy as np
 from hf_vit.data.files import Skipped
 from hf_vit.data.images import UnreadableImage
 from hf_vit.inference.classifier import Classifier, decisions
-from hf_vit.inference.overlays import data_uri
+from hf_vit.inference.explain.overlays import data_uri
 from hf_vit.reports.metrics import commonest_confusions, confusion_counts
 from hf_vit.reports.scoring import Scored
 

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from hf_vit.inference.attention import TokenMap, spread
+from hf_vit.inference.explain.attention import TokenMap, spread
 from hf_vit.models.attend import sliced_attention
 from hf_vit.models.base import ImageClassifier
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from hf_vit.console import say
 from hf_vit.data.preprocess import Preprocessing
 from hf_vit.errors import HfVitError
-from hf_vit.inference.int8 import has_int8, quantized
-from hf_vit.inference.merging import Merging
+from hf_vit.inference.optimized.int8 import has_int8, quantized
+from hf_vit.inference.optimized.merging import Merging
 from hf_vit.inference.runtime import Runtime
 from hf_vit.models.base import Encoder, ImageClassifier
 from hf_vit.weights.load import OPTIMIZED_FILES, identity

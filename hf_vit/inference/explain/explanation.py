@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from hf_vit.data.images import ImageInput, load_image
-from hf_vit.inference.overlays import OPACITY, heat_layer, lay_over
+from hf_vit.inference.explain.overlays import OPACITY, heat_layer, lay_over
 
 Box = tuple[float, float, float, float]  # left, top, right and bottom, as shares of the picture
 

@@ -1,15 +1,25 @@
+import io
+import json
 import struct
+import time
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import imagecodecs
 import numpy as np
 import pytest
-from helpers import encoded, picture
-from PIL import Image, ImageOps
+import tifffile
+import torch
+from helpers import encoded, picture, write_files
+from PIL import Image, ImageCms, ImageOps
 
-from hf_vit import HfVitError, load_image
+from hf_vit import Classifier, HfVitError, load_image
+from hf_vit.data import images
+from hf_vit.data.catalog import load_catalog
 from hf_vit.data.images import decode
+from hf_vit.data.parallel import Budget
 from hf_vit.data.preprocess import Preprocessing
+from hf_vit.data.scaling import Scaling
 
 PHOTO = picture((150, 90, 60))
 
@@ -33,7 +43,10 @@ def test_pictures_come_out_upright(format, orientation, deep):
     stored = (
         Image.fromarray(np.asarray(grey).astype(np.uint16) * 257) if deep else PHOTO.convert("L")
     )
-    decoded, upright = decode(encoded(stored, format, exif=exif)), ImageOps.exif_transpose(grey)
+    decoded, upright = (
+        decode(encoded(stored, format, exif=exif), Scaling()),
+        ImageOps.exif_transpose(grey),
+    )
     assert decoded.image.convert("L").tobytes() == upright.tobytes()
     assert decoded.full_size == upright.size
     assert load_image(decoded.image).tobytes() == decoded.image.tobytes()
@@ -135,5 +148,120 @@ def test_real_files_have_their_known_values(real_data):
 def test_a_reduced_jpeg_that_looks_square_keeps_its_true_size(orientation, size):
     exif = Image.Exif()
     exif[0x0112] = orientation
-    decoded = decode(encoded(picture(size=(801, 804)), "JPEG", exif=exif), min_side=100)
+    decoded = decode(encoded(picture(size=(801, 804)), "JPEG", exif=exif), Scaling(), 100)
     assert (decoded.image.size, decoded.full_size) == ((101, 101), size)
+
+
+def tiff(values, **options):
+    tifffile.imwrite(stream := io.BytesIO(), values, **options)
+    return stream.getvalue()
+
+
+GREY = np.asarray(picture((200, 200, 200)).convert("L"))
+BANDS = np.stack([GREY, GREY // 2, GREY // 4, 255 - GREY, GREY.T[:36, :1].repeat(40, 1)])
+
+
+@pytest.mark.parametrize("colour", [False, True])
+def test_floats_span_0_to_1_despite_a_stray_pixel(colour):
+    expected = levels(PHOTO if colour else PHOTO.convert("L"))
+    values = (expected if colour else expected[..., 0]).astype(np.float32) / 255
+    values[0, 0], values[0, 1] = 1.2 if colour else 900, np.nan
+    data = tiff(values, photometric="rgb" if colour else "minisblack")
+    assert (levels(data)[1:] == expected[1:]).all()
+
+
+def test_16_bit_min_is_white_is_not_inverted():
+    for factor in (257, 16):
+        data = tiff((255 - GREY // 4).astype(np.uint16) * factor, photometric="miniswhite")
+        assert (levels(data)[..., 0] == GREY // 4).all()
+
+
+STACKS = {
+    "imagej": lambda v: tiff(v, imagej=True, metadata={"axes": "CYX"}),
+    "hyperstack": lambda v: tiff(np.stack([v, v // 2]), imagej=True, metadata={"axes": "ZCYX"}),
+    "ome": lambda v: tiff(
+        np.stack([v, v // 2], 1), ome=True, photometric="minisblack", metadata={"axes": "CZYX"}
+    ),
+    "planes": lambda v: tiff(v, photometric="minisblack", planarconfig="separate"),
+    "bands": lambda v: tiff(np.moveaxis(v, 0, -1), photometric="minisblack", planarconfig="contig"),
+    "unnamed": lambda v: tiff(v, photometric="minisblack"),
+    "unnamed, last": lambda v: tiff(np.moveaxis(v, 0, -1), photometric="minisblack"),
+}
+
+
+@pytest.mark.parametrize("stack", STACKS)
+@pytest.mark.parametrize("factor", [np.uint8(1), np.uint16(16)])
+def test_every_channel_of_a_scientific_tiff_is_read(stack, factor):
+    values, expected = BANDS * factor, np.moveaxis(BANDS, 0, -1)
+    assert (levels(STACKS[stack](values[:3])) == expected[..., :3]).all()
+    assert (levels(STACKS[stack](values[:2]))[..., :2] == expected[..., :2]).all()
+    assert (levels(STACKS[stack](values), channels=(5, 1, 4)) == expected[..., [4, 0, 3]]).all()
+    with pytest.raises(HfVitError, match=r"5 channels.*--channels"):
+        load_image(STACKS[stack](values))
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "kind"),
+    [
+        (0, 4000, np.uint16),
+        (29_000, 30_000, np.uint16),
+        (-1000, 400, np.int16),
+        (0, 0.02, np.float32),
+    ],
+)
+def test_a_data_set_has_one_scale_that_outliers_do_not_set(low, high, kind, tmp_path):
+    ramp = np.linspace(low, high, 1024).reshape(32, 32)
+    images = {f"full/{n}.tif": np.roll(ramp, n) for n in range(20)}
+    images |= {"dim/0.tif": (ramp + low) / 2, "dim/white.tif": ramp * 0 + 15 * high}
+    images["full/0.tif"][0, 0] = 16 * high if low == 0 else high
+    clipped = {
+        name: values.clip(max=65535 if low >= 0 else 32767) for name, values in images.items()
+    }
+    if low > 0:
+        del clipped["dim/white.tif"]
+    write_files(tmp_path, [(name, tiff(values.astype(kind))) for name, values in clipped.items()])
+    catalog = load_catalog(tmp_path)
+    saved = json.loads(json.dumps(Preprocessing(scaling=catalog.scaling).to_processor()))
+    scaling = Preprocessing.from_processor(saved).scaling
+    full, dim = (
+        np.asarray(decode(tmp_path / f"{n}/0.tif", scaling).image) for n in ("full", "dim")
+    )
+    assert len(np.unique(full)) > 220 and 110 < dim.max() < 135
+    assert [each.file for each in catalog.skipped] == ["dim/white.tif"] * (low <= 0)
+
+
+def test_a_large_profile_and_a_mistyped_tag_are_no_reason_to_refuse():
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    assert abs(levels(encoded(PHOTO, icc_profile=profile + bytes(1_400_000))) - PHOTO).max() <= 1
+    tags = struct.pack("<HHIHH", 0x112, 3, 1, 6, 0) + struct.pack("<HHI4s", 0x11A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    assert load_image(encoded(PHOTO, "JPEG", exif=exif)).size == (36, 40)
+
+
+def test_arrays_and_tensors_are_images(trained):
+    array = np.array(PHOTO)
+    tensor = torch.from_numpy(array).permute(2, 0, 1)
+    for image in (array, array / 255, array.astype(np.int64), tensor, tensor / 255, tensor.numpy()):
+        assert (levels(image) == array).all()
+    classifier = Classifier.from_pretrained(trained)
+    assert classifier.predict(tensor) == classifier.predict(PHOTO)
+    assert classifier.probabilities(torch.stack([tensor] * 3)).shape == (3, 3)
+    with pytest.raises(HfVitError, match="as if normalized"):
+        load_image(tensor / 64 - 2)
+
+
+def test_threads_decode_no_more_pixels_at_once_than_the_budget(monkeypatch):
+    monkeypatch.setattr(images, "_pixel_budget", Budget(2 * 40 * 36))
+    inside, most, fit = [], [], Preprocessing.fit
+
+    def slow_fit(self, image):
+        inside.append(image)
+        most.append(len(inside))
+        time.sleep(0.02)
+        inside.pop()
+        return fit(self, image)
+
+    monkeypatch.setattr(Preprocessing, "fit", slow_fit)
+    with ThreadPoolExecutor(8) as pool:
+        assert len(list(pool.map(Preprocessing().load, [encoded(PHOTO)] * 16))) == 16
+    assert max(most) <= 2

@@ -8,9 +8,9 @@ from helpers import encoded, picture, write_files
 
 from hf_vit import HfVitError
 from hf_vit.data import files as file_listing
-from hf_vit.data import hub
 from hf_vit.data.catalog import load_catalog
 from hf_vit.data.examples import DataOptions
+from hf_vit.data.reader import hub
 
 
 def many(pattern, *parts):
@@ -75,7 +75,7 @@ LAYOUTS = {
     "one-hot": (table("id,cat,dog\n1,1,0\n2,1,0\n3,0,1\n4,0,1"), CAT_DOG, 0),
     "a row too many and one too few": (table("id,label\n1,cat\n2,cat\n3,dog\n9,dog"), {"train:cat": 2, "train:dog": 1}, 2),
     "row numbers beside the names": (table(",photo,label\n1,3.jpg,dog\n2,1.jpg,cat\n3,4.jpg,dog\n4,2.jpg,cat"), CAT_DOG, 0),
-    "captions beside class folders": ([*PETS, ("metadata.csv", "file_name,text\ncat/1.jpg,a cat\ndog/1.jpg,a dog")], CAT_DOG, 0),
+    "captions beside class folders": ([*PETS, ("metadata.csv", "file_name,text\ncat/1.jpg,a cat\ndog/1.jpg,a dog")], CAT_DOG, 1),
     "saved predictions": ([*PETS, ("out.csv", "file,label\n" + "".join(f"{name},cat\n" for name in PETS))], CAT_DOG, 1),
     "a list of classes": ([*PETS, "cat/3.jpg", "dog/0.jpg", ("label_names.csv", "id,name\n0,cat\n3,dog")], {"train:cat": 3, "train:dog": 3}, 1),
     "shelves and a table": (["a/1.jpg", "a/3.jpg", "b/2.jpg", "b/4.jpg", ("data.csv", "id,label\n1,cat\n2,cat\n3,dog\n4,dog")], CAT_DOG, 0),
@@ -164,7 +164,7 @@ def test_a_hub_id_goes_to_load_dataset(stream, tmp_path, monkeypatch):
 
 def test_ambiguous_columns_need_an_option():
     rows = pets_dataset(size=["s", "s", "l", "l"]).class_encode_column("size")
-    with pytest.raises(HfVitError, match=r"animal, size.*--label-column"):
+    with pytest.raises(HfVitError, match=r"--label-column animal .* --label-column size"):
         load_catalog(rows)
     assert counts(rows, label_column="Size")[0] == two_each("s", "l")
 
@@ -190,7 +190,6 @@ def test_unusable_data_names_the_cause_and_the_layouts(files, cause, cli, tmp_pa
         ("id,age,kind\n1,3,cat\n2,4,dog", "--label-column"),
         ("id,photo,label\n1,2,cat\n2,3,dog\n3,1,dog", "--image-column"),
         ("id,label\n1,cat,dog\n2,dog", "more cells than the header"),
-        ("id,label\n1,chèvre\n2,dog".encode("cp1252"), "not UTF-8"),
         ("id,label,split\n1,cat,train\n2,dog,tset", "'tset'"),
     ],
 )

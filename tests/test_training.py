@@ -137,7 +137,7 @@ def test_the_bit_depth_is_settled_once_and_saved(tiny, tmp_path):
             Image.fromarray(noise).save(tmp_path / "data" / name / f"{n}.tif")
     out = finetune(tmp_path / "data", tmp_path / "m", model=tiny["vit"], effort="fast")
     classifier = Classifier.from_pretrained(out)
-    assert classifier.preprocessing.bit_depth == 12
+    assert classifier.preprocessing.scaling.bit_depth == 12
     assert classifier.preprocessing.load(tmp_path / "data/dim/0.tif").max() < 51
     assert metrics(out)["accuracy"] == 1
 

@@ -11,6 +11,7 @@ from hf_vit.cli.arguments import SETTING
 from hf_vit.console import is_first_process, quiet_libraries
 from hf_vit.data.catalog import Catalog, load_catalog
 from hf_vit.data.examples import DataOptions
+from hf_vit.data.scaling import Scaling
 from hf_vit.errors import HfVitError
 
 if TYPE_CHECKING:
@@ -24,9 +25,9 @@ class Answer(NamedTuple):
     then: Callable[[], None] | None = None  # runs after the printing, as a demo does
 
 
-def _catalog(args: Namespace) -> Catalog:
+def _catalog(args: Namespace, scaling: Scaling | None = None, needs_labels: bool = True) -> Catalog:
     options = {field.name: getattr(args, field.name) for field in dataclasses.fields(DataOptions)}
-    return load_catalog(args.data, DataOptions(**options))
+    return load_catalog(args.data, DataOptions(**options), scaling, needs_labels)
 
 
 def _classifier(args: Namespace) -> "Classifier":
@@ -107,7 +108,8 @@ def evaluate(args: Namespace) -> Answer:
 
     out = args.out or evaluation.next_report_folder(args.model)
     check_output(out, args.overwrite)
-    classifier, catalog = _classifier(args), _catalog(args)
+    classifier = _classifier(args)
+    catalog = _catalog(args, classifier.preprocessing.scaling)
     metrics = evaluation.evaluate(classifier, catalog, out, args.keep_trained)
     skipped = describe_skipped([each._asdict() for each in catalog.skipped])
     return Answer(metrics, "\n".join([*_scores(metrics), *skipped, f"Report: {metrics['report']}"]))

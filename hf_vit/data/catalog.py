@@ -1,22 +1,23 @@
 """DATA in any accepted form, as checked examples and an account of everything left out."""
 
-import hashlib
 import os
-import re
+import sys
 import unicodedata
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from hf_vit.console import progress
+from hf_vit.data.checking import check_images
 from hf_vit.data.examples import VALIDATION_SHARE, DataOptions, Example
 from hf_vit.data.files import Skipped
-from hf_vit.data.images import EXTENSIONS, UnreadableImage, decode
-from hf_vit.data.local import read_local
-from hf_vit.data.names import ACCEPTED_LAYOUTS, class_key, is_hub_id
-from hf_vit.data.parallel import map_ahead
+from hf_vit.data.images import EXTENSIONS
+from hf_vit.data.names import ACCEPTED_LAYOUTS, class_key, in_natural_order, is_hub_id
+from hf_vit.data.own import is_own_folder
+from hf_vit.data.reader.local import read_frame, read_path
+from hf_vit.data.reader.read import Layout
 from hf_vit.data.sample import sample_examples
+from hf_vit.data.scaling import Scaling, parse_channels
 from hf_vit.data.splits import hold_out
 from hf_vit.errors import HfVitError
 
@@ -29,22 +30,27 @@ class Catalog:
     examples: list[Example]  # readable and labelled
     unlabelled: list[Example]  # readable; these are in `skipped` too
     skipped: list[Skipped]
-    bit_depth: int | None
+    scaling: Scaling
+    read_as: dict[str, str]  # where the labels, groups and splits came from
+    warnings: list[str] = field(default_factory=list)
+    class_order: tuple[str, ...] = ()  # where the data states one
     made_validation: bool = False
 
     def split(self, *names: str) -> list[Example]:
         return [example for example in self.examples if example.split in names]
 
-    @property
-    def classes(self) -> list[str]:
-        return classes_of(self.examples)
+    def classes(self, *splits: str) -> list[str]:
+        """Those of some splits or of all, in the order of a model's logits."""
+        place = {name: index for index, name in enumerate(self.class_order)}
+        names = classes_of(self.split(*splits) if splits else self.examples)
+        return sorted(names, key=lambda name: place.get(name, len(place)))
 
     @property
     def multi_label(self) -> bool:
         return any(len(example.labels or ()) != 1 for example in self.examples)
 
     def require_labels(self, at_least: int) -> None:
-        classes = classes_of(self.split("train") or self.examples)
+        classes = self.classes("train") or self.classes()
         if len(classes) >= at_least:
             return
         if classes:
@@ -54,8 +60,10 @@ class Catalog:
         else:
             cause = "has no usable images"
         if faults := [s for s in self.skipped if not s.reason.startswith("has no label")]:
-            cause += f" ({len(faults)} skipped: {faults[0].file} {faults[0].reason})"
-        raise HfVitError(f"{self.name} {cause}.\n{ACCEPTED_LAYOUTS}")
+            commonest = Counter(fault.reason for fault in faults).most_common(1)[0][0]
+            file = next(fault.file for fault in faults if fault.reason == commonest)
+            cause += f" ({len(faults)} skipped: {file} {commonest})"
+        raise HfVitError(f"{self.name} {cause}.\n{[*self.warnings, ACCEPTED_LAYOUTS][0]}")
 
     def ensure_validation(self, share: float = VALIDATION_SHARE, seed: int = 0) -> None:
         """Move some training images to validation, unless the data has its own."""
@@ -68,39 +76,69 @@ class Catalog:
 
 
 def classes_of(examples: list[Example]) -> list[str]:
-    return sorted({label for example in examples for label in example.labels or ()})
+    return in_natural_order({label for example in examples for label in example.labels or ()})
 
 
-def find_examples(data: Any, options: DataOptions) -> tuple[list[Example], list[Skipped]]:
-    """List and label everything, and decode nothing."""
+def find_examples(data: Any, options: DataOptions) -> Layout:
+    """List and label everything, and decode next to nothing."""
     if options.stream and (not is_hub_id(data) or os.path.exists(data)):
         raise HfVitError("--stream is for a data set on the Hub. Leave it out for this one.")
-    shards = []
-    if isinstance(data, str | os.PathLike):
-        path = Path(data).expanduser()
-        if path.exists():
-            shards = [path] if path.suffix == ".parquet" else _parquet_files(path)
-            if not shards:
-                return read_local(path, options)
-        elif data == "sample":
-            return sample_examples(), []
-        elif not is_hub_id(data):
-            raise HfVitError(f"{data} does not exist. Name a folder, zip, CSV or Hub data set.")
-    if options.labels:
-        raise HfVitError("--labels is for a folder or a zip of images. Use --label-column.")
-    from hf_vit.data import hub  # `datasets` is slow to import
+    if _is_frame(data) and not _holds_images(data):
+        return read_frame(data, options)
+    if not isinstance(data, str | os.PathLike):
+        return _read_with_datasets(data, options)
+    path = Path(data).expanduser()
+    if path.exists():
+        if _is_saved_dataset(path) or _parquet_files(path):
+            return _read_with_datasets(path, options)
+        return read_path(path, options)
+    if data == "sample":
+        read_as = {
+            "labels": "the digits",
+            "groups": "none were found",
+            "splits": "the sample's own",
+        }
+        return Layout(sample_examples(), read_as)
+    if not is_hub_id(data):
+        raise HfVitError(f"{data} does not exist. Name a folder, zip, table or Hub data set.")
+    return _read_with_datasets(data, options)
 
-    if shards:
-        data = hub.load_parquet(shards)
+
+def _read_with_datasets(data: Any, options: DataOptions) -> Layout:
+    from hf_vit.data.reader import hub  # `datasets` is slow to import
+
+    if isinstance(data, Path):
+        is_saved = _is_saved_dataset(data)
+        data = hub.load_saved(data) if is_saved else hub.load_parquet(_parquet_files(data))
     elif isinstance(data, str):
-        data = hub.load_from_hub(data, options.stream)
-    return hub.read_datasets(data, options), []
+        data = hub.load_from_hub(data, options)
+    elif _is_frame(data):
+        data = hub.from_frame(data)
+    return hub.read_datasets(data, options)
 
 
-def _parquet_files(folder: Path) -> list[Path]:
+def _is_frame(data: object) -> bool:
+    return "pandas" in sys.modules and isinstance(data, sys.modules["pandas"].DataFrame)
+
+
+def _holds_images(frame: Any) -> bool:
+    """As opposed to their paths."""
+    cells = frame.iloc[0] if len(frame) else ()
+    return any(isinstance(cell, bytes | dict) or hasattr(cell, "getbands") for cell in cells)
+
+
+def _is_saved_dataset(folder: Path) -> bool:
+    is_one = (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
+    return is_one or (folder / "dataset_dict.json").is_file()
+
+
+def _parquet_files(path: Path) -> list[Path]:
     """The shards of a data set saved as Parquet: the folder holds them and no images."""
-    shards = []
-    for parent, folders, files in os.walk(folder):
+    shards = [path] if path.suffix == ".parquet" and path.is_file() else []
+    for parent, folders, files in os.walk(path):
+        if parent != str(path) and is_own_folder(os.path.basename(parent), files + folders):
+            folders.clear()
+            continue
         folders[:] = [name for name in folders if not name.startswith(".")]
         if any(os.path.splitext(name)[1].lower() in EXTENSIONS for name in files):
             return []
@@ -108,14 +146,24 @@ def _parquet_files(folder: Path) -> list[Path]:
     return sorted(shards)
 
 
-def load_catalog(data: Any, options: DataOptions | None = None) -> Catalog:
-    options = options or DataOptions()
-    examples, skipped = find_examples(data, options)
-    if options.group:
-        _group_by_pattern(examples, options.group)
-    to_check = [example for example in examples if example.problem is None]
-    checks = progress("Checking images", map_ahead(_check, to_check, 32), len(to_check))
-    bit_depth = max(filter(None, checks), default=None)
+def load_catalog(
+    data: Any,
+    options: DataOptions | None = None,
+    scaling: Scaling | None = None,
+    needs_labels: bool = False,
+) -> Catalog:
+    """`scaling` is that of a model which is to read these images."""
+    options, scaling = options or DataOptions(), scaling or Scaling()
+    if channels := parse_channels(options.channels):
+        if scaling.channels not in (None, channels):
+            raise HfVitError(f"--channels: the model reads {','.join(map(str, scaling.channels))}.")
+        scaling = replace(scaling, channels=channels)
+    layout = find_examples(data, options)
+    name = str(data) if isinstance(data, str | os.PathLike) else "The data set"
+    if needs_labels and layout.question:
+        raise HfVitError(f"{name} has no labels that are clear. {layout.question}")
+    to_check = [example for example in layout.examples if example.problem is None]
+    scaling = check_images(to_check, scaling)
     readable = [example for example in to_check if example.problem is None]
     # No labels can be an answer in a multi-label task, but not for a whole split.
     with_labels = {example.split for example in readable if example.labels}
@@ -126,39 +174,20 @@ def load_catalog(data: Any, options: DataOptions | None = None) -> Catalog:
         else:
             example.problem = "has no label"
             unlabelled.append(example)
-    _unify_spellings(labelled)
-    skipped += [Skipped(each.source.name, each.problem) for each in examples if each.problem]
-    name = str(data) if isinstance(data, str | os.PathLike) else "The data set"
-    return Catalog(name, labelled, unlabelled, sorted(skipped), bit_depth)
-
-
-def _check(example: Example) -> int | None:
-    """Decode and hash one image, and return the bit depth that it needs."""
-    try:
-        depth = decode(example.source, min_side=1).bit_depth
-    except UnreadableImage as error:
-        example.problem = error.reason
-        return None
-    with example.source.stream() as stream:
-        example.digest = hashlib.file_digest(stream, "sha256").digest()[:16]  # type: ignore[call-overload]
-    return depth if example.split != "test" else None
-
-
-def _group_by_pattern(examples: list[Example], pattern: str) -> None:
-    if any(example.group for example in examples):
-        return  # It named a column.
-    try:
-        compiled = re.compile(pattern)
-    except re.error as error:
-        raise HfVitError(f"--group {pattern!r} is not a regular expression: {error}.") from None
-    for example in examples:
-        if match := compiled.search(example.source.name):
-            example.group = match[1] if compiled.groups else match[0]
-    if examples and len({example.group for example in examples} - {None}) < 2:
-        raise HfVitError(
-            f"--group {pattern!r} is no column, and finds fewer than two groups in paths such as "
-            rf"{examples[0].source.name}. Give a pattern like 'patient(\d+)'."
-        )
+    if not layout.class_order:
+        _unify_spellings(labelled)
+    faults = [Skipped(each.source.name, each.problem) for each in layout.examples if each.problem]
+    skipped = sorted(layout.skipped + faults)
+    return Catalog(
+        name,
+        labelled,
+        unlabelled,
+        skipped,
+        scaling,
+        layout.read_as,
+        layout.warnings,
+        layout.class_order,
+    )
 
 
 def _unify_spellings(examples: list[Example]) -> None:

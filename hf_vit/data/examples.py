@@ -1,12 +1,14 @@
 """An image with its labels, and the options for finding them."""
 
+import io
 from dataclasses import dataclass, field
-from typing import IO, Any, Protocol, runtime_checkable
+from typing import IO, Any, NamedTuple, Protocol
 
 VALIDATION_SHARE = 0.15
 
+Labels = tuple[str, ...]  # one image's; in a multi-label task it may have none
 
-@runtime_checkable
+
 class Source(Protocol):
     """An encoded image, wherever it is kept."""
 
@@ -16,12 +18,18 @@ class Source(Protocol):
     def stream(self) -> IO[bytes]: ...
 
 
+class InMemory(NamedTuple):
+    name: str
+    data: bytes
+
+    def stream(self) -> IO[bytes]:
+        return io.BytesIO(self.data)
+
+
 @dataclass(slots=True)
 class Example:
     source: Source
-    labels: tuple[str, ...] | None = (
-        None  # None when unlabelled; may be empty in a multi-label task
-    )
+    labels: Labels | None = None  # None when unlabelled
     split: str = "train"
     group: str | None = None
     digest: bytes = b""  # of the file's bytes, once it has been checked
@@ -35,10 +43,18 @@ def option(default: Any, help: str, **limits: float) -> Any:
 
 @dataclass(frozen=True)
 class DataOptions:
-    labels: str | None = option(None, "a label table that lies outside DATA")
-    image_column: str | None = option(None, "for a table or data set where it is not obvious")
-    label_column: str | None = option(None, "likewise")
-    group: str | None = option(
-        None, "a column, or a pattern in file paths, whose images stay on one side of every split"
+    labels: Any = option(None, "the table that has the labels, in DATA or outside it")  # noqa: RUF009
+    image_column: str | None = option(None, "the column that names or holds the images")
+    label_column: str | None = option(None, "the column of labels, or several as A,B,C")
+    label_level: str | None = option(
+        None,
+        "the folder level of the classes: 1, 2, … or -1 for the innermost; `name` for file names",
     )
+    group: str | None = option(
+        None,
+        "columns, or a pattern in paths, whose images stay on one side of every split; or none",
+    )
+    split: str | None = option(None, "the column, or the lists, that give the splits; or none")
+    split_values: str | None = option(None, "what a split column's cells mean, as 1=train,0=test")
+    channels: str | None = option(None, "up to three of a multi-channel image, from 1, as 4,3,2")
     stream: int | None = option(None, "stream just this many images a split from the Hub", ge=1)

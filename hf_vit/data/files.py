@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from typing import IO, NamedTuple
 
 from hf_vit.data.images import looks_like_image
 from hf_vit.data.names import split_named
+from hf_vit.data.own import OWN_OUTPUT, is_own_folder
 from hf_vit.errors import HfVitError
 
 MAX_FILES = 20_000_000
@@ -23,6 +25,7 @@ MAX_MEMBER_BYTES = 2**30
 MAX_EXPANSION, EXPANSION_ALLOWANCE = 200, 2**30
 HIDDEN = "is a hidden or system file"
 SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}
+UNPACKING_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError)
 
 
 class File(NamedTuple):
@@ -39,7 +42,10 @@ class File(NamedTuple):
         archive = _archive(self.path, status.st_mtime_ns, status.st_size, os.getpid())
         if archive.getinfo(self.member).file_size > MAX_MEMBER_BYTES:
             raise HfVitError(f"unpacks to more than the limit of {MAX_MEMBER_BYTES >> 30} GiB")
-        return io.BytesIO(archive.read(self.member))
+        try:
+            return io.BytesIO(archive.read(self.member))
+        except UNPACKING_ERRORS as error:
+            raise HfVitError(f"is damaged in its zip ({error}). Download that again") from None
 
 
 class Skipped(NamedTuple):
@@ -65,6 +71,11 @@ def _scratch() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="hf-vit-")
 
 
+def scratch_folder() -> str:
+    """It goes when the process ends."""
+    return _scratch().name
+
+
 def is_zip(name: str) -> bool:
     return name.lower().endswith(".zip")
 
@@ -77,6 +88,8 @@ def list_files(path: Path) -> Listing:
     """
     listing = Listing()
     _sort_into(listing, _walk(str(path), "", (), listing) if path.is_dir() else _members(path, ""))
+    if not path.is_dir():
+        _leave_out_own_folders(listing)
     has_images = bool(listing.images)
     folders = {file.name[: file.name.rfind("/") + 1] for file in listing.images}
     others, listing.others = listing.others, []
@@ -91,6 +104,19 @@ def list_files(path: Path) -> Listing:
     listing.images.sort()
     listing.others.sort()
     return listing
+
+
+def _leave_out_own_folders(listing: Listing) -> None:
+    """In a zip. On disk, they are never entered."""
+    names = [file.name for file in listing.others] + [each.file for each in listing.skipped]
+    own = tuple(
+        f"{folder}/"
+        for folder, _, name in (each.rpartition("/") for each in names)
+        if folder and is_own_folder(folder, [name])
+    )
+    for files in (listing.images, listing.others) if own else ():
+        listing.skipped += [Skipped(f.name, OWN_OUTPUT) for f in files if f.name.startswith(own)]
+        files[:] = [file for file in files if not file.name.startswith(own)]
 
 
 def _sort_into(listing: Listing, files: Iterator[File]) -> None:
@@ -116,6 +142,9 @@ def _walk(folder: str, prefix: str, above: tuple[str, ...], listing: Listing) ->
         entries = list(os.scandir(folder))
     except OSError as error:
         listing.skipped.append(Skipped(prefix, f"cannot be read: {error.strerror}"))
+        return
+    if prefix and is_own_folder(os.path.basename(folder), [entry.name for entry in entries]):
+        listing.skipped.append(Skipped(prefix, OWN_OUTPUT))
         return
     for entry in entries:
         if entry.is_dir():
@@ -154,12 +183,15 @@ def _on_disk(file: File) -> Path:
     """A zip in a zip is copied to the temporary folder, as it has to be read out of order."""
     if file.member is None:
         return Path(file.path)
-    with (
-        zipfile.ZipFile(file.path) as outer,
-        outer.open(file.member) as inner,
-        tempfile.NamedTemporaryFile(dir=_scratch().name, delete=False) as copy,
-    ):
-        shutil.copyfileobj(inner, copy)
+    try:
+        with (
+            zipfile.ZipFile(file.path) as outer,
+            outer.open(file.member) as inner,
+            tempfile.NamedTemporaryFile(dir=scratch_folder(), delete=False) as copy,
+        ):
+            shutil.copyfileobj(inner, copy)
+    except UNPACKING_ERRORS as error:
+        raise HfVitError(f"{file.path} is damaged ({error}). Download it again.") from None
     return Path(copy.name)
 
 
@@ -172,5 +204,6 @@ def images_in(path: Path, shown: str) -> tuple[list[File], list[Skipped]]:
     except HfVitError as error:
         return [], [Skipped(shown, str(error).removeprefix(str(path)).lstrip(": "))]
     images = [file._replace(name=os.path.join(shown, file.name)) for file in listing.images]
-    faults = [Skipped(os.path.join(shown, n), why) for n, why in listing.skipped if why != HIDDEN]
+    unread = (each for each in listing.skipped if each.reason not in (HIDDEN, OWN_OUTPUT))
+    faults = [Skipped(os.path.join(shown, name), why) for name, why in unread]
     return images, faults if images else [*faults, Skipped(shown, "holds no images")]

@@ -2,18 +2,27 @@
 
 import io
 import os
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache
-from typing import IO, NamedTuple
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+import numpy as np
 import pillow_heif
-from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageError
 
-from hf_vit.data.depth import deep_samples, to_eight_bits
+from hf_vit.data import samples
 from hf_vit.data.examples import Source
+from hf_vit.data.parallel import Budget
+from hf_vit.data.scaling import UNIT_BOUNDS, Extent, Samples, Scaling, parse_channels, to_eight_bits
 from hf_vit.errors import HfVitError
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 pillow_heif.register_heif_opener()
+# A calibrated screen's colour profile passes Pillow's 1 MB. Its limit on all chunks together holds.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 16 * 2**20)
 
 FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "AVIF", "HEIF", "BMP", "GIF", "PPM", "JPEG2000")
 EXTENSIONS = frozenset(
@@ -23,8 +32,22 @@ EXTENSIONS = frozenset(
 # Where Pillow stops opening images. Raising its limit would lift it for the whole program.
 MAX_PIXELS = 178_956_970
 
+TOO_LARGE = f"has more than the limit of {MAX_PIXELS:,} pixels; cut it into regions"
+# What turns each EXIF orientation upright.
+TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
-ImageInput = str | os.PathLike | bytes | Image.Image | Source
+ImageInput: TypeAlias = "str | os.PathLike | bytes | Image.Image | np.ndarray | Tensor | Source"
+
+# All threads together hold no more pixels than the largest image that one may.
+_pixel_budget = Budget(MAX_PIXELS)
 
 
 class UnreadableImage(HfVitError):
@@ -39,59 +62,78 @@ class UnreadableImage(HfVitError):
 class Decoded(NamedTuple):
     image: Image.Image
     full_size: tuple[int, int]  # upright width and height, before any reduction
-    bit_depth: int | None  # the bits that a 16-bit image uses, if it tells
+    extent: Extent | None  # the values that a deep image uses
+    software: object  # what wrote the file, if it says
 
 
 def name_of(source: ImageInput) -> str:
     if isinstance(source, str | os.PathLike):
         return os.fspath(source)
-    return source.name if isinstance(source, Source) else "the image"
+    return source.name if _is_source(source) else "the image"  # type: ignore[union-attr]
+
+
+def is_one_image(images: object) -> bool:
+    """As opposed to several. An array of four dimensions is a batch."""
+    if isinstance(images, str | os.PathLike | bytes | Image.Image) or _is_source(images):
+        return True
+    return getattr(images, "ndim", None) in (2, 3)
+
+
+def _is_source(source: object) -> bool:
+    return hasattr(source, "stream")
 
 
 def load_image(
-    source: ImageInput, *, bit_depth: int | None = None, min_side: int | None = None
+    source: ImageInput,
+    *,
+    bit_depth: int | None = None,
+    min_side: int | None = None,
+    channels: Any = None,
 ) -> Image.Image:
     """An upright 8-bit sRGB image, on white where it was transparent.
 
     Args:
-        source: A path, a file's bytes or a PIL image, which is left as it is.
+        source: A path, a file's bytes, a PIL image, an array or a tensor. It is left as it is.
         bit_depth: The bits in use in 16-bit data. By default, the fewest that fit this image.
         min_side: Let a large JPEG decode at a reduced size, with both sides at least this long.
+        channels: Up to three of a multi-channel image, counted from 1.
     """
-    return decode(source, bit_depth=bit_depth, min_side=min_side).image
+    chosen = None if channels is None else parse_channels(str(channels))
+    return decode(source, Scaling(bit_depth, channels=chosen), min_side).image
 
 
-def decode(
-    source: ImageInput, *, bit_depth: int | None = None, min_side: int | None = None
-) -> Decoded:
+def decode(source: ImageInput, scaling: Scaling, min_side: int | None = None) -> Decoded:
     """`load_image`, with what else was learnt about the file."""
-    if not isinstance(source, ImageInput):
-        raise HfVitError(f"Expected a path, bytes or a PIL image, not {type(source).__name__}.")
-    too_large = f"has more than the limit of {MAX_PIXELS:,} pixels; cut it into regions"
-    try:
-        with ExitStack() as stack:
-            if isinstance(source, Image.Image):
-                image, stream = source, None
-            else:
-                stream = stack.enter_context(_open(source))
-                if not stream.read(1):
-                    raise HfVitError("is empty")
-                image = Image.open(stream, formats=FORMATS)
-            if image.width * image.height > MAX_PIXELS:
-                raise HfVitError(too_large)
-            return _convert(image, stream, bit_depth, min_side)
-    except HfVitError as error:
-        reason = str(error)
-    except Image.DecompressionBombError:
-        reason = too_large
-    except UnidentifiedImageError:
-        reason = "is not an image in a supported format"
-    except MemoryError:
-        raise
-    except Exception as error:  # Decoders report damage with errors of every type.
-        detail = getattr(error, "strerror", None)
-        reason = f"cannot be read: {detail}" if detail else f"is damaged or truncated ({error})"
-    raise UnreadableImage(name_of(source), reason)
+    with decoding(source, scaling, min_side) as decoded:
+        return decoded
+
+
+@contextmanager
+def decoding(source: ImageInput, scaling: Scaling, min_side: int | None) -> Iterator[Decoded]:
+    """`decode`, whose pixels count against the memory budget until the block ends."""
+    if not is_one_image(source) and not samples.is_array(source):
+        raise HfVitError(
+            f"Expected a path, bytes, a PIL image or an array, not {type(source).__name__}."
+        )
+    with ExitStack() as held:
+        try:
+            decoded = _read(source, scaling, min_side, held)
+        except MemoryError:
+            raise
+        except Exception as error:  # Decoders report damage with errors of every type.
+            raise UnreadableImage(name_of(source), _reason(error)) from None
+        yield decoded
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, HfVitError):
+        return str(error)
+    if isinstance(error, Image.DecompressionBombError):
+        return TOO_LARGE
+    if isinstance(error, UnidentifiedImageError):
+        return "is not an image in a supported format"
+    detail = getattr(error, "strerror", None)
+    return f"cannot be read: {detail}" if detail else f"is damaged or truncated ({error})"
 
 
 def looks_like_image(source: Source) -> bool:
@@ -106,32 +148,86 @@ def looks_like_image(source: Source) -> bool:
     return True
 
 
-def _open(source: str | os.PathLike | bytes | Source) -> IO[bytes]:
+def _open(source: Any) -> IO[bytes]:
     if isinstance(source, bytes):
         return io.BytesIO(source)
     return open(source, "rb") if isinstance(source, str | os.PathLike) else source.stream()
 
 
-def _convert(
-    image: Image.Image, stream: IO[bytes] | None, bit_depth: int | None, min_side: int | None
+def _reserve(pixels: int, held: ExitStack) -> None:
+    if pixels > MAX_PIXELS:
+        raise HfVitError(TOO_LARGE)
+    held.enter_context(_pixel_budget.share(pixels))
+
+
+def _read(source: Any, scaling: Scaling, min_side: int | None, held: ExitStack) -> Decoded:
+    if isinstance(source, Image.Image):
+        return _from_pillow(source, None, scaling, None, held)
+    if samples.is_array(source):
+        return _from_array(source, scaling)
+    stream = held.enter_context(_open(source))
+    signature = stream.read(4)
+    if not signature:
+        raise HfVitError("is empty")
+    if signature in samples.TIFF_SIGNATURES and (tiff := samples.Tiff.open(stream)):
+        _reserve(tiff.pixels, held)
+        return _from_samples(tiff.samples(), scaling, tiff.orientation, tiff.profile)
+    return _from_pillow(Image.open(stream, formats=FORMATS), stream, scaling, min_side, held)
+
+
+def _from_array(array: Any, scaling: Scaling) -> Decoded:
+    decoded = _from_samples(samples.of_array(array), scaling, None, None)
+    extent = decoded.extent
+    if extent and extent.is_float and extent.low <= UNIT_BOUNDS[0] and not scaling.ranges:
+        raise HfVitError("has negative values, as if normalized; give pixels from 0 to 1 or 255")
+    return decoded
+
+
+def _from_samples(
+    stored: Samples, scaling: Scaling, orientation: Any, profile: bytes | None
 ) -> Decoded:
-    full_size = None
+    image, extent = to_eight_bits(stored, scaling)
+    image = _to_srgb(_upright(image, orientation), profile)
+    return Decoded(image, image.size, extent, None)
+
+
+def _from_pillow(
+    image: Image.Image,
+    stream: IO[bytes] | None,
+    scaling: Scaling,
+    min_side: int | None,
+    held: ExitStack,
+) -> Decoded:
+    """With no `stream`, the image is the caller's."""
+    stored_size = image.size
     # Asked the same of a HEIC, its plugin would hand back the embedded thumbnail.
-    if min_side and stream is not None and image.format in ("JPEG", "MPO"):
-        on_its_side = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        full_size = (image.height, image.width) if on_its_side else image.size
+    is_reduced = min_side and image.format in ("JPEG", "MPO")
+    if min_side and is_reduced:
         image.draft(None, (min_side, min_side))
-    profile, own_depth = image.info.get("icc_profile"), None
-    if (samples := deep_samples(image, stream)) is not None:
-        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
-        image, own_depth = to_eight_bits(samples, bit_depth)
-        image.getexif()[ExifTags.Base.Orientation] = orientation
-    elif stream is None:
-        image = ImageOps.exif_transpose(image)  # a copy
-    ImageOps.exif_transpose(image, in_place=True)
-    image = _to_srgb(image, profile)
+    _reserve(image.width * image.height, held)
+    profile, software = image.info.get("icc_profile"), image.info.get("Software")
+    if (deep := samples.of_pillow(image, stream)) is not None:
+        return _from_samples(deep, scaling, _orientation(image), profile)
+    image.load()  # A TIFF turns itself upright as it loads.
+    orientation = _orientation(image)
+    image = _to_srgb(_upright(image if stream else image.copy(), orientation), profile)
     image.info = {}
-    return Decoded(image, full_size or image.size, own_depth)
+    full_size = image.size
+    if is_reduced:
+        is_on_its_side = orientation in (5, 6, 7, 8)
+        full_size = (stored_size[1], stored_size[0]) if is_on_its_side else stored_size
+    return Decoded(image, full_size, None, software)
+
+
+def _orientation(image: Image.Image) -> Any:
+    """Broken metadata is no reason to refuse a picture."""
+    with suppress(Exception):
+        return image.getexif().get(ExifTags.Base.Orientation)
+    return None
+
+
+def _upright(image: Image.Image, orientation: Any) -> Image.Image:
+    return image.transpose(TURNS[orientation]) if orientation in TURNS else image
 
 
 def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:

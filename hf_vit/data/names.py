@@ -1,10 +1,8 @@
-"""What the names that people give to folders, files and columns mean."""
+"""What the names that people give to classes, folders and files mean."""
 
 import re
 import unicodedata
-from collections.abc import Sequence
-
-from hf_vit.errors import HfVitError
+from collections.abc import Iterable
 
 SPLITS = ("train", "validation", "test")
 ACCEPTED_LAYOUTS = (
@@ -16,22 +14,19 @@ _SPLIT = re.compile(
     r"(?:(?:seg|images?|imgs?|data)[ _-])?"
     r"(?:(?P<train>train(?:ing)?)|(?P<validation>val(?:id(?:ation|ate)?)?|dev|eval)"
     r"|(?P<test>test(?:ing)?|holdout|evaluation))"
-    r"(?:[ _-]?(?:set|data|dataset|images?|imgs?|jpg|split|dir|\d+))?"
+    r"(?:[ _-]?(?:set|data|dataset|images?|imgs?|jpg|split|list\d*|dir|\d+))?"
 )
-_NUMBERED = re.compile(r"([^\W\d_].*?)[ ._-]+\(?\d+\)?|([^\W\d_]\D*?)\d+")
-_CAMERA = re.compile(
-    r"(?:img|img_e|mvimg|dsc[nf]?|dji|pxl|p|imgp|pict|cimg|sam|gopr|vid|images?|photo|pic|picture"
-    r"|frame|scan|tile|patch|file|sample|download|untitled|capture)[\W\d_]*(?:wa)?"
-    r"|(?:screen ?shot|whatsapp image)\b.*"
-)
+# Runs of letters, also in camelCase: `PatientID` has two.
+_WORD = re.compile(r"[A-Z]+(?![^\W\d_A-Z])|[A-Z]?[^\W\d_A-Z]+")
+_WHOLE_NUMBER = re.compile(r"([+-]?\d{1,100})(?:\.0+)?")
 
-FILE_COLUMNS = "file filename filepath image imagename imagepath imageid img path id".split()
-LABEL_COLUMNS = (
-    "class classes classname category categories target targets tag tags breed species diagnosis "
-    "dx labelname y"
-).split()
-GROUP_COLUMNS = "group groupid patient patientid slide slideid subject subjectid".split()
-SPLIT_COLUMNS = "split set subset partition".split()
+# Images that share one of these are of one individual or one occasion.
+INDIVIDUALS = frozenset("group patient subject slide lesion donor specimen participant".split())
+OCCASIONS = frozenset(
+    "case study series exam visit scan sample biopsy wsi block video clip sequence seq track "
+    "session scene burst person user".split()
+)
+GROUP_WORDS = INDIVIDUALS | OCCASIONS
 
 
 def fold(text: str) -> str:
@@ -39,19 +34,41 @@ def fold(text: str) -> str:
     return unicodedata.normalize("NFC", text).strip().casefold()
 
 
+def words(name: str) -> list[str]:
+    return [word.lower() for word in _WORD.findall(name)]
+
+
+def whole_number(text: str) -> int | None:
+    """1 from `1`, `01` and `1.0`."""
+    match = _WHOLE_NUMBER.fullmatch(text)
+    return int(match[1]) if match else None
+
+
 def class_key(label: str) -> str:
-    """`Cat` and `cat.` are one class, but the letters `A` and `a`, or `Aa` and `AA`, are two."""
+    """The same for every spelling of a class: `Cat` and `cat.`, `no` and `No`, `01` and `1.0`."""
     label = unicodedata.normalize("NFC", label).strip()
-    if len(label) <= 2:
+    if (number := whole_number(label)) is not None:
+        return str(number)
+    # Case is all that tells the letters `A` and `a` apart, or the genotypes `AA` and `Aa`.
+    if len(label) <= 2 and len(set(label.casefold())) <= 1:
         return label
     return unicodedata.normalize("NFKC", label).casefold().removesuffix(".").rstrip("\0")
+
+
+def in_natural_order(names: Iterable[str]) -> list[str]:
+    """Numbers count by their value: 2 comes before 10, and `grade2` before `grade10`."""
+    names = sorted(names)
+    if all(re.fullmatch(r"[+-]?\d+(\.\d+)?", name) for name in names):
+        return sorted(names, key=float)
+    return sorted(names, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(20), name))
 
 
 def is_hub_id(name: object) -> bool:
     """Whether something that is not on disk reads as `owner/name`, not as a mistyped path."""
     return (
         isinstance(name, str)
-        and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(?<!\.zip)(?<!\.csv)", name) is not None
+        and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) is not None
+        and not name.lower().endswith((".zip", ".csv", ".tsv", ".txt", ".jsonl", ".xlsx"))
     )
 
 
@@ -61,42 +78,18 @@ def split_named(name: str) -> str | None:
 
 
 def split_mentioned(name: str) -> str | None:
-    """The split in a longer name, such as `test_labels.csv`."""
-    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)
-    return next(filter(None, map(split_named, words)), None)
+    """The split in a longer name, such as `test_labels.csv`. `train_test.csv` has none."""
+    splits = set(map(split_named, words(name))) - {None}
+    return splits.pop() if len(splits) == 1 else None
 
 
-def label_in_name(file_name: str) -> str | None:
-    """`american_bulldog` from `american_bulldog_12.jpg`, and nothing from `IMG_001.jpg`."""
-    stem = re.sub(r"(?<=\d) ?(\(\d+\)|- Copy|copy)$", "", file_name.rpartition(".")[0] or file_name)
-    match = _NUMBERED.fullmatch(stem)
-    label = match and (match[1] or match[2])
-    return None if not label or _CAMERA.fullmatch(label.lower()) else label
+def without_split(name: str) -> str:
+    """`pets` from `pets_train`."""
+    rest = _WORD.sub(lambda word: "" if split_named(word[0]) else word[0], name)
+    return re.sub(r"([ _.-])[ _.-]+", r"\1", rest).strip(" _.-")
 
 
-def without_numbers(label: str) -> str:
-    """`tumor` from `tumor_12`."""
-    return re.sub(r"([ ._-]+\d+)+$", "", label)
-
-
-def column_key(name: str) -> str:
-    return re.sub(r"[\W_]+", "", fold(name))
-
-
-def find_column(
-    columns: Sequence[str], usual: Sequence[str], chosen: str | None = None, option: str = ""
-) -> str | None:
-    """The column that the user chose with `option`, or else the first that has a usual name."""
-    by_key = {column_key(column): column for column in reversed(columns)}
-    if chosen is None:
-        return next((by_key[key] for key in usual if key in by_key), None)
-    if column_key(chosen) not in by_key:
-        raise HfVitError(f"{option}: there is no column {chosen!r}, only {', '.join(columns)}.")
-    return by_key[column_key(chosen)]
-
-
-def label_columns(columns: Sequence[str], chosen: str | None) -> list[str]:
-    """The columns that may hold the label, going by their names."""
-    if plain := find_column(columns, ["label", "labels"], chosen, "--label-column"):
-        return [plain]
-    return [column for column in columns if column_key(column) in LABEL_COLUMNS]
+def some(names: Iterable[str], most: int = 3) -> str:
+    """The first few, for a message."""
+    names = list(names)
+    return ", ".join(names[:most]) + (", …" if len(names) > most else "")

@@ -1,9 +1,11 @@
 """Decoding on several threads, a bounded distance ahead of whoever consumes the results."""
 
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import islice
 from typing import TypeVar
 
@@ -34,3 +36,28 @@ def map_ahead(function: Callable[[T], R], items: Iterable[T], chunk: int = 8) ->
                 yield from pending.popleft().result()
         while pending:
             yield from pending.popleft().result()
+
+
+class Budget:
+    """An amount that threads share. Each waits until there is enough for it."""
+
+    def __init__(self, total: int) -> None:
+        self.total = total
+        self._reset()
+        if hasattr(os, "register_at_fork"):  # A forked worker has none of the threads that took it.
+            os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._free, self._changed = self.total, threading.Condition()
+
+    @contextmanager
+    def share(self, amount: int) -> Iterator[None]:
+        with self._changed:
+            self._changed.wait_for(lambda: self._free >= amount)
+            self._free -= amount
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._free += amount
+                self._changed.notify_all()

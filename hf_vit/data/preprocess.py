@@ -1,6 +1,6 @@
 """The one definition of the pixels that a model sees. It is saved as a stock ViTImageProcessor."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from hf_vit.data.images import Decoded, ImageInput, decode
+from hf_vit.data.images import Decoded, ImageInput, decode, decoding
+from hf_vit.data.scaling import Scaling
 from hf_vit.errors import HfVitError
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -33,7 +34,7 @@ class Preprocessing:
     resample: str = "bicubic"
     mean: tuple[float, ...] = IMAGENET_MEAN
     std: tuple[float, ...] = IMAGENET_STD
-    bit_depth: int | None = None
+    scaling: Scaling = field(default_factory=Scaling)
 
     @classmethod
     def from_processor(cls, saved: dict[str, Any]) -> Self:
@@ -70,7 +71,7 @@ class Preprocessing:
             resample=RESAMPLING[resample],
             mean=tuple((mean / scale).tolist()),
             std=tuple((std / scale).tolist()),
-            bit_depth=saved.get("bit_depth"),
+            scaling=Scaling.from_saved(saved),
         )
 
     def to_processor(self) -> dict[str, Any]:
@@ -92,17 +93,20 @@ class Preprocessing:
             "do_normalize": True,
             "image_mean": list(self.mean),
             "image_std": list(self.std),
-            "bit_depth": self.bit_depth,
+            **self.scaling.to_saved(),
         }
 
     def whole_picture(self, side: int) -> Self:
         """The same colours, with nothing cropped away."""
         return replace(self, size=(side, side), resize=None)
 
+    @property
+    def _min_side(self) -> int:
+        """With half as much again in hand, a JPEG's own reduction barely changes the result."""
+        return max(224, *_pair(self.resize or self.size)) * 3 // 2
+
     def decode(self, source: ImageInput) -> Decoded:
-        # With half as much again in hand, a JPEG's own reduction barely changes the result.
-        side = max(224, *_pair(self.resize or self.size))
-        return decode(source, bit_depth=self.bit_depth, min_side=side * 3 // 2)
+        return decode(source, self.scaling, self._min_side)
 
     def _geometry(self, width: int, height: int) -> tuple[int, int, int, int]:
         """Height and width after resizing, and the top and left of the crop."""
@@ -129,7 +133,8 @@ class Preprocessing:
         return pixels[0, :, top : top + self.size[0], left : left + self.size[1]]
 
     def load(self, source: ImageInput) -> Tensor:
-        return self.fit(self.decode(source).image)
+        with decoding(source, self.scaling, self._min_side) as decoded:
+            return self.fit(decoded.image)
 
     def normalize(self, pixels: Tensor) -> Tensor:
         """Levels from 0 to 255, on any device, to the model's float input."""

@@ -1,22 +1,13 @@
 """The `sample` data: handwritten digits (Alpaydin and Kaynak, CC BY 4.0) from scikit-learn."""
 
 import io
-from typing import IO, NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from hf_vit.data.examples import Example
+from hf_vit.data.examples import Example, InMemory
 
 TRAIN_IMAGES, TEST_IMAGES = 500, 200
-
-
-class InMemory(NamedTuple):
-    name: str
-    data: bytes
-
-    def stream(self) -> IO[bytes]:
-        return io.BytesIO(self.data)
 
 
 def sample_examples() -> list[Example]:

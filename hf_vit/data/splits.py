@@ -9,24 +9,33 @@ from hf_vit.data.examples import Example
 ALWAYS_TRAIN = -1
 
 
+def linked(*keys: Sequence[Hashable]) -> list[list[int]]:
+    """The sets of items that share a key of any kind, directly or by a chain, in order.
+
+    Each argument has one key for every item. An empty key links nothing.
+    """
+    count, links = len(keys[0]), list[tuple[int, int]]()
+    for kind in keys:
+        first: dict[Hashable, int] = {}
+        links += [
+            (n, first[key]) for n, key in enumerate(kind) if key and first.setdefault(key, n) != n
+        ]
+    if not links:
+        return [[item] for item in range(count)]
+    from scipy.sparse import coo_array, csgraph  # slow to import
+
+    graph = coo_array(([True] * len(links), tuple(zip(*links, strict=True))), shape=(count, count))
+    members = defaultdict(list)
+    for item, component in enumerate(
+        csgraph.connected_components(graph, directed=False)[1].tolist()
+    ):
+        members[component].append(item)
+    return list(members.values())
+
+
 def units(examples: Sequence[Example]) -> list[list[int]]:
     """The examples that must stay together: a group, identical files, or a chain of both."""
-    parent = list(range(len(examples)))
-
-    def root(index: int) -> int:
-        while parent[index] != index:
-            parent[index] = parent[parent[index]]
-            index = parent[index]
-        return index
-
-    first: dict[Hashable, int] = {}
-    for index, example in enumerate(examples):
-        for key in filter(None, (example.group, example.digest)):
-            parent[root(index)] = root(first.setdefault(key, index))
-    members = defaultdict(list)
-    for index in range(len(examples)):
-        members[root(index)].append(index)
-    return list(members.values())
+    return linked([each.group for each in examples], [each.digest for each in examples])
 
 
 def _deal(

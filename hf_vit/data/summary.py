@@ -6,14 +6,15 @@ from typing import Any
 
 from hf_vit.data.catalog import Catalog
 from hf_vit.data.examples import Example
-from hf_vit.data.names import SPLITS
+from hf_vit.data.names import SPLITS, some
+from hf_vit.data.scaling import Scaling
 
 IMBALANCE_WORTH_A_NOTE = 3
 CLASSES_SHOWN = 20
 
 
 def summarize(catalog: Catalog) -> dict[str, Any]:
-    examples, classes = catalog.examples, catalog.classes
+    examples, classes = catalog.examples, catalog.classes()
     counts = Counter((label, each.split) for each in examples for label in each.labels or ())
     by_class = {name: {split: counts[name, split] for split in SPLITS} for name in classes}
     sizes = [sum(row.values()) for row in by_class.values()]
@@ -26,7 +27,10 @@ def summarize(catalog: Catalog) -> dict[str, Any]:
     def differing(sets: list[list[Example]], field: str) -> list[list[Example]]:
         return [members for members in sets if len({getattr(each, field) for each in members}) > 1]
 
-    return {
+    read_as = dict(catalog.read_as)
+    if catalog.made_validation:
+        read_as["splits"] += "; validation images were drawn from the training images"
+    summary = {
         "classes": classes,
         "images": len(examples),
         "found": len(examples) + len(catalog.skipped),
@@ -36,13 +40,15 @@ def summarize(catalog: Catalog) -> dict[str, Any]:
         "made_validation": catalog.made_validation,
         "multi_label": catalog.multi_label,
         "imbalance": max(sizes) / min(sizes),
-        "bit_depth": catalog.bit_depth,
+        **catalog.scaling.to_saved(),
         "groups": len({example.group for example in examples} - {None}),
         "groups_across_splits": [members[0].group for members in differing(groups, "split")],
         "duplicates": files(copies),
         "duplicates_across_splits": files(differing(copies, "split")),
         "duplicates_with_conflicting_labels": files(differing(copies, "labels")),
+        "read_as": read_as,
     }
+    return summary | {"warnings": catalog.warnings + _warnings(summary)}
 
 
 def _sharing(examples: list[Example], key: Callable[[Example], Hashable]) -> list[list[Example]]:
@@ -70,37 +76,45 @@ def describe(summary: dict[str, Any]) -> str:
     return "\n".join(lines + _notes(summary))
 
 
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (", …" if len(names) > 3 else "")
-
-
 def _notes(summary: dict[str, Any]) -> list[str]:
-    notes = []
-    if summary["made_validation"]:
-        whole = f", keeping each of {summary['groups']:,} groups whole" if summary["groups"] else ""
-        notes.append(f"Validation images were drawn from the training images{whole}.")
+    read_as = summary["read_as"]
+    whole = f"; each of the {summary['groups']:,} is kept whole" if summary["groups"] else ""
+    notes = [
+        f"Labels: {read_as['labels']}.",
+        f"Groups: {read_as['groups']}{whole}.",
+        f"Splits: {read_as['splits']}.",
+        *Scaling.from_saved(summary).describe(),
+    ]
     if summary["imbalance"] >= IMBALANCE_WORTH_A_NOTE:
         notes.append(f"Imbalance: the largest class is {summary['imbalance']:.1f}× the smallest.")
-    if summary["bit_depth"]:
-        notes.append(f"16-bit images are read as {summary['bit_depth']}-bit data.")
+    if summary["duplicates"]:
+        notes.append(_duplicates(summary["duplicates"], ""))
+    warnings = [f"Warning: {warning}" for warning in summary["warnings"]]
+    return notes + describe_skipped(summary["skipped"]) + warnings
+
+
+def _duplicates(sets: list[list[str]], which: str) -> str:
+    return f"{len(sets):,} sets of duplicate files{which}, such as {' = '.join(sets[0][:3])}"
+
+
+def _warnings(summary: dict[str, Any]) -> list[str]:
+    warnings = []
     untrained = [name for name, row in summary["counts"].items() if not row["train"]]
     if untrained and summary["splits"]["train"]:
-        notes.append(f"Classes with no training images: {_some(untrained)}")
+        warnings.append(f"Classes with no training images: {some(untrained)}")
     if groups := summary["groups_across_splits"]:
-        notes.append(f"{len(groups):,} groups lie in more than one of your splits: {_some(groups)}")
-    for key, what in [
-        ("duplicates", ""),
-        ("duplicates_across_splits", " in different splits"),
-        ("duplicates_with_conflicting_labels", " with conflicting labels"),
-    ]:
-        if sets := summary[key]:
-            first = " = ".join(sets[0][:3])
-            notes.append(f"{len(sets):,} sets of duplicate files{what}, such as {first}")
-    return notes + describe_skipped(summary["skipped"])
+        warnings.append(
+            f"{len(groups):,} groups lie in more than one of your splits: {some(groups)}"
+        )
+    if sets := summary["duplicates_across_splits"]:
+        warnings.append(_duplicates(sets, " in different splits"))
+    if sets := summary["duplicates_with_conflicting_labels"]:
+        warnings.append(_duplicates(sets, " with conflicting labels"))
+    return warnings
 
 
 def describe_skipped(skipped: list[dict[str, str]]) -> list[str]:
     by_reason = defaultdict(list)
     for each in skipped:
         by_reason[each["reason"].partition(" (")[0]].append(each["file"])
-    return [f"Skipped {len(files):,} ({why}): {_some(files)}" for why, files in by_reason.items()]
+    return [f"Skipped {len(files):,} ({why}): {some(files)}" for why, files in by_reason.items()]

@@ -5,20 +5,22 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from numbers import Integral
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hf_vit.data.images import ImageInput, UnreadableImage, name_of
+from hf_vit.data.images import ImageInput, UnreadableImage, is_one_image, name_of
 from hf_vit.data.names import class_key
 from hf_vit.errors import HfVitError
 from hf_vit.inference.explain import attention, evidence
-from hf_vit.inference.optimized.cascade import load_cascade
 from hf_vit.inference.explain.explanation import Explanation
+from hf_vit.inference.optimized.cascade import load_cascade
 from hf_vit.inference.runtime import Runtime, pixel_batches, within_memory
 from hf_vit.weights.load import Loaded, load_model
+
+Images: TypeAlias = Any  # one `ImageInput`, or an iterable of them
 
 METHODS = ("evidence", "rollout", "attention")
 
@@ -135,17 +137,17 @@ class Classifier:
             for source, error in zip(sources, errors, strict=True):
                 yield Result(name_of(source), None if error else next(rows), error)
 
-    def _rows(self, images: ImageInput | Iterable[ImageInput]) -> Iterator[Any]:
-        for result in self.stream([images] if isinstance(images, ImageInput) else images):
+    def _rows(self, images: Images) -> Iterator[Any]:
+        for result in self.stream([images] if is_one_image(images) else images):
             if result.error:
                 raise result.error
             yield result.probabilities
 
-    def probabilities(self, images: ImageInput | Iterable[ImageInput]) -> np.ndarray:
+    def probabilities(self, images: Images) -> np.ndarray:
         """[images, classes]. An unreadable image raises; use `stream` to carry on past it."""
         return np.fromiter(self._rows(images), np.dtype((np.float32, (len(self.labels),))))
 
-    def predict(self, images: ImageInput | Iterable[ImageInput], top_k: int = 5) -> list[Any]:
+    def predict(self, images: Images, top_k: int = 5) -> list[Any]:
         """As `pipeline` answers: a list of `label` and `score` for each image, best first."""
         if top_k < 1:
             raise HfVitError("top_k must be at least 1.")
@@ -153,7 +155,7 @@ class Classifier:
             [{"label": self.labels[n], "score": float(row[n])} for n in likeliest(row, top_k)]
             for row in self._rows(images)
         ]
-        return answers[0] if isinstance(images, ImageInput) else answers
+        return answers[0] if is_one_image(images) else answers
 
     def explain(
         self,
@@ -211,7 +213,7 @@ class Classifier:
             size=decoded.full_size,
             preview=decoded.image,
             source=image,
-            bit_depth=self.preprocessing.bit_depth,
+            scaling=self.preprocessing.scaling,
         )
 
 

@@ -101,7 +101,7 @@ def pixel_batches(
 ) -> Iterator[Batch]:
     """Other threads decode the next batch while the caller works on this one."""
 
-    def load(source: ImageInput) -> tuple[ImageInput, Tensor | UnreadableImage]:
+    def load(source: ImageInput) -> tuple[Any, Tensor | UnreadableImage]:
         try:
             return source, preprocessing.load(source)
         except UnreadableImage as error:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from hf_vit.data.images import ImageInput, load_image
+from hf_vit.data.images import ImageInput, decode
 from hf_vit.errors import HfVitError
 from hf_vit.inference.classifier import Classifier
 from hf_vit.inference.explain.overlays import CLASS_COLOURS, OTHER_COLOUR, lay_over
@@ -78,7 +78,7 @@ def classify_tiles(
     side = classifier.preprocessing.size[0] if side is None else side
     if side < 8:
         raise HfVitError("A tile must be at least 8 pixels wide.")
-    image = load_image(source, bit_depth=classifier.preprocessing.bit_depth)
+    image = decode(source, classifier.preprocessing.scaling).image
     lefts, tops = ([*range(0, length - side, side), max(0, length - side)] for length in image.size)
     if len(lefts) * len(tops) > limit:
         raise HfVitError(

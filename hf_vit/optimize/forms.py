@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hf_vit.console import say
-from hf_vit.inference.optimized.cascade import Cascade, Form, Stage
 from hf_vit.inference.classifier import Classifier
+from hf_vit.inference.optimized.cascade import Cascade, Form, Stage
 from hf_vit.optimize.search import Judge, Trial
 
 SCALES = (6 / 7, 5 / 7, 4 / 7, 1 / 2, 3 / 7, 3 / 8, 5 / 16)

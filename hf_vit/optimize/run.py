@@ -19,8 +19,8 @@ from hf_vit.data.catalog import Catalog, classes_of
 from hf_vit.data.examples import Example
 from hf_vit.data.splits import assign_folds, units
 from hf_vit.errors import HfVitError
-from hf_vit.inference.optimized.cascade import Cascade, save_plan
 from hf_vit.inference.classifier import Classifier
+from hf_vit.inference.optimized.cascade import Cascade, save_plan
 from hf_vit.inference.optimized.int8 import has_int8, quantized
 from hf_vit.inference.runtime import pixel_batches
 from hf_vit.models.base import Encoder

@@ -6,8 +6,8 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from hf_vit.inference.optimized.cascade import Stage, margins
 from hf_vit.inference.classifier import decisions
+from hf_vit.inference.optimized.cascade import Stage, margins
 
 # The search picks whatever was luckiest on its images, so it may spend only part of the budget.
 SPENDABLE = 0.7

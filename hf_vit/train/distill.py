@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from hf_vit.data.augment import blend
 from hf_vit.data.catalog import load_catalog
-from hf_vit.data.examples import Example
+from hf_vit.data.examples import DataOptions, Example
 from hf_vit.data.preprocess import send
 from hf_vit.errors import HfVitError
 from hf_vit.models.base import Encoder, ImageClassifier
@@ -129,7 +129,7 @@ def convert_to_linformer(
     torch.manual_seed(options.seed)
     teacher = load_model(model)
     student = untrained_linformer(teacher, **options.config)
-    catalog = load_catalog(data)
+    catalog = load_catalog(data, DataOptions(label_level="none"), teacher.preprocessing.scaling)
     images = [each for each in catalog.examples + catalog.unlabelled if each.split != "test"]
     if not images:
         raise HfVitError(f"{data} has no images to distil on, outside a test split.")

@@ -72,7 +72,7 @@ def finetune(
         options, start = _starting_point(recipe, settings, options)
         processes, runtime = join_processes(options)
         catalog = _read_data(data, options)
-        start.preprocessing = replace(start.preprocessing, bit_depth=catalog.bit_depth)
+        start.preprocessing = replace(start.preprocessing, scaling=catalog.scaling)
         job = Job.begin(options, processes, runtime, out, start, catalog.examples)
         task = Task(catalog, options.balance_classes)
         say(
@@ -117,10 +117,13 @@ def _tuning_asked(options: Options) -> set[str]:
 
 
 def _read_data(data: Any, options: Options) -> Catalog:
-    catalog = load_catalog(data, options)
+    catalog = load_catalog(data, options, needs_labels=True)
     catalog.require_labels(2)
     if not catalog.split("train"):
-        raise HfVitError(f"{catalog.name} has no training images, only validation or test ones.")
+        raise HfVitError(
+            f"{catalog.name} has no training images, only validation or test ones.\n"
+            "To train on them all the same, add --split none"
+        )
     catalog.ensure_validation(options.validation_share, options.seed)
     say(describe(summarize(catalog)))
     return catalog

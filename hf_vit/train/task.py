@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hf_vit.data.catalog import Catalog, classes_of
+from hf_vit.data.catalog import Catalog
 from hf_vit.data.examples import Example
 from hf_vit.models.base import Encoder, ImageClassifier
 from hf_vit.reports.scoring import truth_table
@@ -18,7 +18,7 @@ from hf_vit.weights.load import assemble, reconfigured
 class Task:
     def __init__(self, catalog: Catalog, balance_classes: bool) -> None:
         self.train = catalog.split("train")
-        self.labels = classes_of(self.train)
+        self.labels = catalog.classes("train")
         self.ids = {label: index for index, label in enumerate(self.labels)}
         self.multi_label = catalog.multi_label
         self.validation = [

@@ -6,7 +6,8 @@ from functools import cached_property
 import numpy as np
 from PIL import Image
 
-from hf_vit.data.images import ImageInput, load_image
+from hf_vit.data.images import ImageInput, decode
+from hf_vit.data.scaling import Scaling
 from hf_vit.inference.explain.overlays import OPACITY, heat_layer, lay_over
 
 Box = tuple[float, float, float, float]  # left, top, right and bottom, as shares of the picture
@@ -23,7 +24,7 @@ class Explanation:
     size: tuple[int, int]  # width and height of the upright picture
     preview: Image.Image = field(repr=False)  # the picture, perhaps reduced
     source: ImageInput = field(repr=False)
-    bit_depth: int | None = field(repr=False)
+    scaling: Scaling = field(repr=False)
 
     @property
     def score(self) -> float:
@@ -59,7 +60,7 @@ class Explanation:
         size = (max(1, round(self.size[0] * scale)), max(1, round(self.size[1] * scale)))
         image = self.preview
         if image.width < size[0]:
-            image = load_image(self.source, bit_depth=self.bit_depth, min_side=min(size))
+            image = decode(self.source, self.scaling, min_side=min(size)).image
         return image.resize(size, Image.Resampling.BICUBIC)
 
     def layer(self, size: tuple[int, int], smooth: bool = True) -> Image.Image:

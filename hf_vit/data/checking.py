@@ -1,0 +1,49 @@
+"""The pass that decodes and hashes every image once, and settles how deep ones are scaled."""
+
+import hashlib
+from functools import partial
+
+from hf_vit.console import progress
+from hf_vit.data.examples import Example, Source
+from hf_vit.data.images import UnreadableImage, decoding
+from hf_vit.data.own import OWN_OUTPUT, SOFTWARE
+from hf_vit.data.parallel import map_ahead
+from hf_vit.data.scaling import Extent, Scaling
+
+
+def digest_of(source: Source) -> bytes:
+    """Tells a file by its content, whatever it is called."""
+    with source.stream() as stream:
+        digest = hashlib.sha256()
+        while block := stream.read(2**16):
+            digest.update(block)
+    return digest.digest()[:16]
+
+
+def check_images(examples: list[Example], known: Scaling) -> Scaling:
+    """Fill in each example's digest, or its problem. A model's `known` scale is kept."""
+    checks = map_ahead(partial(_check, scaling=known), examples, 32)
+    extents = list(progress("Checking images", checks, len(examples)))
+    if known.bit_depth or known.ranges:
+        return known
+    deep = [(each, extent) for each, extent in zip(examples, extents, strict=True) if extent]
+    learnt_from = [extent for example, extent in deep if example.split != "test"]
+    scaling = Scaling.settle(learnt_from, known.channels)
+    # An image that the scale would blank out is found now, and not in the middle of a run.
+    bright = [example for example, extent in deep if scaling.clips(extent)]
+    for _ in map_ahead(partial(_check, scaling=scaling), bright):
+        pass
+    return scaling
+
+
+def _check(example: Example, scaling: Scaling) -> Extent | None:
+    try:
+        with decoding(example.source, scaling, min_side=1) as decoded:
+            extent, software = decoded.extent, decoded.software
+    except UnreadableImage as error:
+        example.problem = error.reason
+        return None
+    if software == SOFTWARE:
+        example.problem = OWN_OUTPUT
+    example.digest = digest_of(example.source)
+    return extent

@@ -1,0 +1,19 @@
+"""How hf-vit knows its own output, which is never data."""
+
+from collections.abc import Collection
+
+OWN_OUTPUT = "was written by hf-vit"
+SOFTWARE = "hf-vit"  # stands in the PNGs that we draw
+# Lies in each folder that we made to hold images: a run folder, or the copies of `--sort-into`.
+MARKER = ".hf-vit"
+RUN_SUFFIX = ".run"
+# The header of `predict`'s table.
+PREDICTION_COLUMNS = ("file", "label", "confidence")
+
+
+def is_own_folder(name: str, contents: Collection[str]) -> bool:
+    """Run folders of format version 1 have no marker."""
+    return MARKER in contents or (
+        name.endswith(RUN_SUFFIX)
+        and any(each.startswith(("trained.json", "work-", "evaluation-")) for each in contents)
+    )

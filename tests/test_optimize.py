@@ -130,7 +130,7 @@ def test_a_saved_plan_answers_as_it_did(trained, tmp_path):
 def test_large_groups_all_take_part(trained, monkeypatch):
     monkeypatch.setattr(run, "MOST_IMAGES", 30)
     examples = [Example(None, (("red", "blue")[n % 2],), "train", f"g{n % 12}") for n in range(600)]
-    catalog = Catalog("slides", examples, [], [], None)
+    catalog = Catalog("slides", examples, [], [], None, {})
     search, confirm, _ = run._choose_images(catalog, Classifier.from_pretrained(trained))
     searched, confirmed = ({each.group for each in part} for part in (search, confirm))
     assert (len(search), len(confirm), len(searched), len(confirmed - searched)) == (20, 10, 8, 4)

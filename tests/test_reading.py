@@ -402,9 +402,7 @@ GROUPED = {
 
 @pytest.mark.parametrize("layout", GROUPED)
 def test_groups_in_paths_are_found(layout, read):
-    fields = [
-        {"n": n, "p": p, "k": p % 2, "name": "uvwxyz"[p - 1]} for n, p in enumerate(PATIENTS)
-    ]
+    fields = [{"n": n, "p": p, "k": p % 2, "name": "uvwxyz"[p - 1]} for n, p in enumerate(PATIENTS)]
     files = [GROUPED[layout].format(pet=BY_PATIENT[each["n"]], **each) for each in fields]
     found = read(*files)
     assert (found.labels, found.groups, found.warnings) == (BY_PATIENT, PATIENTS, "")

@@ -75,12 +75,15 @@ def test_a_full_disk_leaves_a_checkpoint_for_the_same_run_alone(cli, tiny, tmp_p
     with monkeypatch.context() as patch:
         patch.setattr(torch, "save", save_until_full)
         assert "No space left" in cli(*command).err
-    assert "Resuming" not in cli(*command, "--flips", "all").err
-    original = (data / "red/0.png").read_bytes()
-    picture().save(data / "red/0.png")
-    assert "Resuming" not in cli(*command).err
-    (data / "red/0.png").write_bytes(original)
+        original = (data / "red/0.png").read_bytes()
+        picture().save(data / "red/0.png")
+        assert "Resuming" not in cli(*command).err
+        (data / "red/0.png").write_bytes(original)
+        assert "Resuming from checkpoint-4" in cli(*command).err
+        assert "Starting anew" in cli(*command, "--flips", "all").err
+        assert len(list(tmp_path.glob("m.run/work-*"))) == 2
     assert "Resuming from checkpoint-4" in cli(*command).err
+    assert not list(tmp_path.glob("m.run/work-*"))
 
 
 @pytest.mark.parametrize("lora", [{}, {"lora_rank": 2}])

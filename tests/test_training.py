@@ -48,11 +48,8 @@ def test_every_effort_learns(architecture, effort, device, tiny, colours, tmp_pa
         Classifier.from_pretrained(out).predict(picture(COLOURS["green"], 99))[0]["label"]
         == "green"
     )
-    assert sorted(each.name for each in (tmp_path / "m.run").iterdir()) == [
-        "examples",
-        "report.html",
-        "trained.json",
-    ]
+    kept = {each.name for each in (tmp_path / "m.run").glob("[!.]*")}
+    assert kept == {"data.json", "examples", "report.html", "trained.json"}
     if effort != "balanced":
         learnt = {name for name, _ in load_model(out).encoder.named_parameters("encoder")}
         assert changed(tiny[architecture], out) == (learnt if effort == "full" else set())
@@ -183,6 +180,7 @@ def test_a_loss_that_is_not_finite_is_called_out(tiny, colours, tmp_path):
         (["--window-size", "3"], "not a setting of a vit"),
         (["--effort", "fast", "--epochs", "3"], "no effect with --effort fast"),
         (["--push-to-hub"], "Use --push"),
+        (["--lr", "-1"], "learning_rate must be"),
     ],
 )
 def test_wrong_options_are_one_line(words, message, cli, tiny, colours, tmp_path):

@@ -4,6 +4,7 @@ import gc
 import json
 import logging
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -40,7 +41,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Importing torch, or exporting, makes millions of lasting objects. Searching them for
         # cycles as they come takes a second.
         gc.set_threshold(100_000)
-        logging.getLogger("imagecodecs").setLevel(logging.ERROR)
+        for library in ("imagecodecs", "tifffile", "bs4"):
+            logging.getLogger(library).setLevel(logging.CRITICAL)
         command = getattr(import_module("hf_vit.cli.commands"), arguments.command)
         wants_json = getattr(arguments, "json", False)
         with warnings.catch_warnings(), redirect_stdout(sys.stderr if wants_json else sys.stdout):
@@ -60,8 +62,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except RuntimeError as error:
-        if "out of memory" not in str(error):
+    except (MemoryError, RuntimeError) as error:
+        # torch reports a full GPU, and a full main memory, as a RuntimeError.
+        is_full = re.search("out of memory|can't allocate memory|not enough memory", str(error))
+        if isinstance(error, RuntimeError) and not is_full:
             raise
         print("hf-vit: Out of memory. Lower --batch-size or --image-size.", file=sys.stderr)
         return 1

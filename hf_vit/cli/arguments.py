@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -12,7 +13,7 @@ from hf_vit.data.examples import DataOptions
 from hf_vit.train.options import Options
 
 MODEL = "a model folder or a Hub id: ours, or a ViT, DINOv2, Swin or ResNet of transformers or timm"
-DATA = "a folder, zip, CSV, Parquet file, Hub data set id, or `sample`"
+DATA = "a folder, zip, table, Parquet file, Hub data set id, or `sample`"
 IMAGES = "image files, folders or zips"
 # Options for `finetune` are gathered under this prefix.
 SETTING = "setting:"
@@ -51,12 +52,12 @@ def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _train(parser: Parser, argv: Sequence[str]) -> None:
+def _train(parser: Parser, argv: Sequence[str], needs_data: bool = True) -> None:
     parser.epilog = (
         "Any field of TrainingArguments or of the model's config is a flag too, such as "
         "--learning-rate 1e-4, --epochs 10, --batch-size 32, --report-to wandb or --patch-size 8."
     )
-    parser.add_argument("data", metavar="DATA", help=DATA)
+    parser.add_argument("data", metavar="DATA", help=DATA, nargs=None if needs_data else "?")
     parser.output("DIR", "the model folder; by default named after DATA")
     parser.add_argument("--recipe", help="scratch, linformer-classic, or a YAML file of options")
     parser.flag("--demo", "then open the demo")
@@ -160,9 +161,25 @@ def _push(parser: Parser) -> None:
     parser.flag("--overwrite", "replace another model, or app, that is there")
 
 
+def _with_switches_set(argv: list[str]) -> list[str]:
+    """A switch may take `true` or `false`, but `--balance-classes photos` must not take DATA."""
+    if argv[:1] != ["train"] or {"-h", "--help"} & set(argv):
+        return argv
+    parser = Parser(prog="hf-vit train")
+    _train(parser, argv, needs_data=False)
+    if parser.parse_known_args(argv[1:])[0].data is not None:
+        return argv
+    for place, (word, after) in enumerate(pairwise(argv)):
+        is_switch = getattr(parser._option_string_actions.get(word), "nargs", None) == "?"
+        if is_switch and (Path(after).exists() or after == "sample" or "/" in after):
+            return [*argv[:place], f"{word}=true", *argv[place + 1 :]]
+    return argv
+
+
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     # --learning_rate, as other Trainer scripts spell it
     argv = [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word) for word in argv]
+    argv = _with_switches_set(argv)
     parser = Parser(prog="hf-vit", description="Train, explain and publish vision transformers.")
     parser.add_argument("--version", action="version", version=f"hf-vit {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)

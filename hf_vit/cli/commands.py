@@ -44,9 +44,8 @@ def _scores(metrics: dict[str, Any]) -> list[str]:
 
 
 def train(args: Namespace) -> Answer:
-    from hf_vit.reports.html import REPORT_FILE
     from hf_vit.train.run import finetune
-    from hf_vit.weights.save import METRICS_FILE, run_folder
+    from hf_vit.weights.folder import DATA_FILE, METRICS_FILE, REPORT_FILE, run_folder
 
     settings = {
         name.removeprefix(SETTING).replace("-", "_"): value
@@ -58,6 +57,9 @@ def train(args: Namespace) -> Answer:
     if not is_first_process():
         return Answer()
     metrics, report = json.loads((out / METRICS_FILE).read_bytes()), run_folder(out) / REPORT_FILE
+    data = json.loads((run_folder(out) / DATA_FILE).read_bytes())
+    # What is said of the data may name files, so the model's own metrics do not have it.
+    about_data = {"read_as": data["read_as"], "warnings": data["warnings"] + metrics["warnings"]}
 
     def open_demo() -> None:
         from hf_vit.demo.serve import serve_trained
@@ -65,7 +67,7 @@ def train(args: Namespace) -> Answer:
         serve_trained(out, args.port)
 
     return Answer(
-        metrics | {"model": str(out), "report": str(report)},
+        metrics | about_data | {"model": str(out), "report": str(report)},
         "\n".join([*_scores(metrics), f"Model: {out}", f"Report: {report}"]),
         then=open_demo if args.demo else None,
     )
@@ -83,19 +85,24 @@ def inspect(args: Namespace) -> Answer:
 
 def predict(args: Namespace) -> Answer:
     from hf_vit.inference.batch import Predictions
-    from hf_vit.inference.output import new_file, write_csv
+    from hf_vit.inference.output import new_text_file, write_csv
 
-    with new_file(args.out, args.overwrite) as file:
-        job = Predictions(_classifier(args), args.inputs)
-        if args.tile is not None:
-            columns, rows = job.tiles(args.tile or None, args.out, args.overwrite)
-        else:
-            columns, rows = job.plain() if args.kaggle is None else job.kaggle(args.kaggle)
-        facts: dict[str, Any] = {"out": args.out and str(args.out)}
-        if args.json and not file:
-            facts["predictions"] = [dict(zip(columns, row, strict=True)) for row in rows]
-        else:
-            write_csv(file or sys.stdout, columns, rows)
+    job = Predictions(_classifier(args), args.inputs)
+    if args.out:
+        job.check_out(args.out, args.overwrite)
+    if args.tile is not None:
+        columns, rows = job.tiles(args.tile or None, args.out, args.overwrite)
+    else:
+        columns, rows = job.plain() if args.kaggle is None else job.kaggle(args.kaggle)
+    facts: dict[str, Any] = {"out": args.out and str(args.out)}
+    if args.out:
+        with new_text_file(args.out) as file:
+            write_csv(file, columns, rows)
+            job.require_answers(args.out)
+    elif args.json:
+        facts["predictions"] = [dict(zip(columns, row, strict=True)) for row in rows]
+    else:
+        write_csv(sys.stdout, columns, rows)
     facts |= {"images": job.answered, "skipped": [each._asdict() for each in job.skipped]}
     text = f"Classified {job.answered:,} images into {args.out}" if args.out else ""
     return Answer(facts, text, int(bool(job.skipped)))
@@ -104,10 +111,10 @@ def predict(args: Namespace) -> Answer:
 def evaluate(args: Namespace) -> Answer:
     from hf_vit.data.summary import describe_skipped
     from hf_vit.reports import evaluation
-    from hf_vit.weights.save import check_output
+    from hf_vit.weights.folder import EVALUATION, check_output
 
     out = args.out or evaluation.next_report_folder(args.model)
-    check_output(out, args.overwrite)
+    check_output(out, EVALUATION, args.overwrite)
     classifier = _classifier(args)
     catalog = _catalog(args, classifier.preprocessing.scaling)
     metrics = evaluation.evaluate(classifier, catalog, out, args.keep_trained)
@@ -149,18 +156,19 @@ def convert(args: Namespace) -> Answer:
 
 def optimize(args: Namespace) -> Answer:
     from hf_vit.optimize import run
-    from hf_vit.weights.save import check_output
+    from hf_vit.weights.folder import claimed
+    from hf_vit.weights.load import load_model
 
-    check_output(args.out, args.overwrite)
-    with quiet_libraries():
-        facts = run.optimize(
-            args.model, _catalog(args), args.out, args.max_drop, args.device, args.dtype
-        )
+    with claimed(args.out, args.overwrite), quiet_libraries():
+        loaded = load_model(args.model)
+        catalog = _catalog(args, loaded.preprocessing.scaling, needs_labels=False)
+        facts = run.optimize(loaded, catalog, args.out, args.max_drop, args.device, args.dtype)
     return Answer(facts | {"model": str(args.out)}, f"{run.describe(facts)}\nModel: {args.out}")
 
 
 def export(args: Namespace) -> Answer:
-    from hf_vit.inference.onnx import ONNX_FILE, export_onnx
+    from hf_vit.inference.onnx import export_onnx
+    from hf_vit.weights.folder import ONNX_FILE
 
     difference, file = export_onnx(args.model, args.out, args.overwrite), args.out / ONNX_FILE
     text = f"Wrote {file}. Its logits are within {difference:.1e} of PyTorch's at batch 1 and 3."

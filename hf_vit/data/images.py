@@ -136,6 +136,13 @@ def _reason(error: Exception) -> str:
     return f"cannot be read: {detail}" if detail else f"is damaged or truncated ({error})"
 
 
+def thumbnail(image: Image.Image, side: int) -> Image.Image:
+    """No longer than `side`. Pillow's own leaves a thin strip no pixels at all."""
+    scale = min(1, side / max(image.size))
+    width, height = (max(1, round(length * scale)) for length in image.size)
+    return image.resize((width, height), Image.Resampling.BICUBIC, reducing_gap=2)
+
+
 def looks_like_image(source: Source) -> bool:
     """By its extension or, failing that, by its header."""
     if os.path.splitext(source.name)[1].lower() in EXTENSIONS:

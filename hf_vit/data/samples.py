@@ -61,7 +61,7 @@ class Tiff(NamedTuple):
     @classmethod
     def open(cls, stream: IO[bytes]) -> "Tiff | None":
         """None for a TIFF that is an ordinary picture."""
-        from tifffile import PHOTOMETRIC, TiffFile
+        from tifffile import PHOTOMETRIC, SAMPLEFORMAT, TiffFile
 
         stream.seek(0)
         # An OME-TIFF may point to other files, which are never opened.
@@ -81,7 +81,7 @@ class Tiff(NamedTuple):
         if not is_grey and page.photometric != PHOTOMETRIC.RGB:
             return None
         has_bands = page.samplesperpixel - tiff._has_alpha > (1 if is_grey else 3)
-        is_deep = page.bitspersample > 8 or page.dtype.kind == "i"
+        is_deep = page.bitspersample > 8 or page.sampleformat != SAMPLEFORMAT.UINT
         return cls(file, [0]) if has_bands or is_deep else None
 
     @property

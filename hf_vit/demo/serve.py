@@ -16,7 +16,7 @@ from hf_vit.demo.app import build_app
 from hf_vit.demo.service import Service
 from hf_vit.errors import HfVitError
 from hf_vit.inference.classifier import Classifier
-from hf_vit.weights.save import EXAMPLES_FOLDER, run_folder
+from hf_vit.weights.folder import EXAMPLES_FOLDER, run_folder
 
 PRETRAINED = (
     "timm/vit_small_patch16_224.augreg_in21k_ft_in1k",

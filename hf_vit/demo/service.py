@@ -11,8 +11,10 @@ from gradio.utils import get_upload_folder
 from PIL import Image
 
 from hf_vit.data.files import File, Skipped
+from hf_vit.data.images import thumbnail
+from hf_vit.data.own import PREDICTION_COLUMNS
 from hf_vit.errors import HfVitError
-from hf_vit.inference.batch import COLUMNS, Predictions, decide
+from hf_vit.inference.batch import Predictions, decide
 from hf_vit.inference.classifier import Classifier, likeliest
 from hf_vit.inference.explain.explanation import Explanation
 from hf_vit.inference.output import write_csv
@@ -91,10 +93,9 @@ class Service:
             rows.append((file.name, label, confidence))
             if len(gallery) < shown:
                 picture = classifier.preprocessing.decode(file).image
-                picture.thumbnail((256, 256))
-                gallery.append((picture, f"{label} {confidence:.0%}"))
+                gallery.append((thumbnail(picture, 256), f"{label} {confidence:.0%}"))
         table = io.StringIO()
-        write_csv(table, COLUMNS, rows)
+        write_csv(table, PREDICTION_COLUMNS, rows)
         return BatchResult(table.getvalue(), gallery, len(rows), job.skipped)
 
     def tiles(self, image: File, model: str | None, side: float | None, watch: Watch) -> TileMap:

@@ -13,14 +13,13 @@ import numpy as np
 from hf_vit.console import progress, say
 from hf_vit.data.files import File, Skipped, images_in
 from hf_vit.data.images import UnreadableImage
+from hf_vit.data.own import PREDICTION_COLUMNS
 from hf_vit.errors import HfVitError
 from hf_vit.inference.classifier import Classifier, decisions
 from hf_vit.inference.output import Id, check_free, save_png
 from hf_vit.inference.tiles import classify_tiles
 
 Table = tuple[Sequence[str], Iterable[Sequence[Any]]]
-
-COLUMNS = ("file", "label", "confidence")
 
 
 def decide(classifier: Classifier, probabilities: np.ndarray) -> tuple[str, float]:
@@ -42,7 +41,8 @@ class Predictions:
     ) -> None:
         """`show` gives the name that an input has in the results."""
         self.classifier, self.files, self.skipped = classifier, list[File](), list[Skipped]()
-        for path in inputs:
+        self.inputs = list(inputs)
+        for path in self.inputs:
             files, faults = images_in(path, show(path))
             self.files += files
             for fault in faults:
@@ -67,7 +67,7 @@ class Predictions:
 
     def plain(self) -> Table:
         rows = ((file.name, *decide(self.classifier, row)) for file, row in self.answers())
-        return COLUMNS, rows
+        return PREDICTION_COLUMNS, rows
 
     def kaggle(self, label: str) -> Table:
         """Ids are file names without the extension, in the order of their numbers."""
@@ -92,13 +92,21 @@ class Predictions:
             names.append(folder / f"{stem}.png")
         return self._checked(names, overwrite)
 
-    def _checked(self, pictures: list[Path], overwrite: bool) -> list[Path]:
-        inputs = {os.path.realpath(file.path) for file in self.files}
-        for picture in pictures:
-            if os.path.realpath(picture) in inputs:
-                raise HfVitError(f"{picture} is one of the inputs. Choose another --out.")
-            check_free(picture, overwrite)
-        return pictures
+    def _checked(self, outputs: list[Path], overwrite: bool) -> list[Path]:
+        model_files = self.classifier.folder.iterdir() if self.classifier.folder else ()
+        check_free(outputs, [*self.inputs, *model_files, *{f.path for f in self.files}], overwrite)
+        return outputs
+
+    def check_out(self, out: Path, overwrite: bool) -> None:
+        """A mistyped input must not cost the user an earlier table."""
+        self._checked([out], overwrite)
+        absent = [path for path in self.inputs if not path.exists()]
+        if absent and out.exists():
+            raise HfVitError(f"{absent[0]} does not exist, so {out} is left as it is.")
+
+    def require_answers(self, out: Path) -> None:
+        if not self.answered:
+            raise HfVitError(f"No image could be read, so {out} was not written.")
 
     def tiles(self, side: int | None, table: Path | None, overwrite: bool) -> Table:
         """A row for each tile. Each picture's class map is drawn beside `table`."""
@@ -118,7 +126,7 @@ class Predictions:
                 for box, row in zip(tiles.boxes, tiles.probabilities, strict=True):
                     yield file.name, *decide(self.classifier, row), *box
 
-        return (*COLUMNS, "left", "top", "right", "bottom"), rows()
+        return (*PREDICTION_COLUMNS, "left", "top", "right", "bottom"), rows()
 
     def overlays(self, out: Path, overwrite: bool, **options: Any) -> list[dict[str, Any]]:
         """`out` is a folder or, for one image, a PNG. `options` are those of `explain`."""

@@ -67,6 +67,7 @@ class Classifier:
         self.runtime = Runtime.choose(device, dtype)
         self.model = loaded.require_head().eval().requires_grad_(False).to(self.runtime.device)
         self.preprocessing, self.folder = loaded.preprocessing, loaded.folder
+        self.is_ours = loaded.is_ours
         self._cascade = None
         if optimized and self.folder:
             self._cascade = load_cascade(self.folder, self.model, self.preprocessing, self.runtime)
@@ -125,6 +126,10 @@ class Classifier:
 
     def activate(self, logits: Tensor) -> np.ndarray:
         logits = logits.detach().float()
+        if not logits.is_meta and not logits.isfinite().all():
+            raise HfVitError(
+                "The model's outputs are not finite. Try --dtype float32, or train anew."
+            )
         return (logits.sigmoid() if self.multi_label else logits.softmax(-1)).cpu().numpy()
 
     def stream(self, images: Iterable[ImageInput]) -> Iterator[Result]:

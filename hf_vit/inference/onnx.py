@@ -9,10 +9,9 @@ from torch import Tensor, nn
 
 from hf_vit.errors import HfVitError, needs_extra
 from hf_vit.inference.classifier import Classifier
+from hf_vit.weights.folder import EXPORT, LABELS_FILE, ONNX_FILE, check_output, staged, write_json
 from hf_vit.weights.load import PROCESSOR_FILE
-from hf_vit.weights.save import check_output, staged, write_json
 
-ONNX_FILE, LABELS_FILE = "model.onnx", "labels.json"
 TOLERANCE = 1e-3  # of the largest logit, or of 1 if that is less
 
 
@@ -27,7 +26,7 @@ class Logits(nn.Module):
 
 def export_onnx(model: str | os.PathLike, out: Path, overwrite: bool = False) -> float:
     """Returns the largest difference from PyTorch's logits."""
-    check_output(out, overwrite)
+    check_output(out, EXPORT, overwrite)
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     with needs_extra("onnx", "Export"):
         import onnxruntime
@@ -50,7 +49,7 @@ def export_onnx(model: str | os.PathLike, out: Path, overwrite: bool = False) ->
     # The exporter notes the path and line of the code behind every node.
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()
-    with staged(out) as folder:
+    with staged(out, EXPORT) as folder:
         program.save(folder / ONNX_FILE)
         session = onnxruntime.InferenceSession(
             folder / ONNX_FILE, providers=["CPUExecutionProvider"]

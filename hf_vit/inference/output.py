@@ -1,8 +1,10 @@
 """Writing results: files that replace nothing unasked, and CSV that runs nothing."""
 
 import csv
+import os
 import re
-import tempfile
+import struct
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,8 +14,12 @@ import imagecodecs
 import numpy as np
 from PIL import Image
 
+from hf_vit.data.own import SOFTWARE
 from hf_vit.errors import HfVitError
+from hf_vit.weights.drafts import draft_file
+from hf_vit.weights.folder import check_not_published
 
+_PNG_HEADER_BYTES = 33  # the signature and IHDR, which must come first
 _FORMULA = re.compile(r"(?![+-]?\d+(\.\d+)?$)\s*[=+\-@]|[\t\r]")
 
 
@@ -30,34 +36,57 @@ def _as_text(cell: object) -> object:
 
 def write_csv(stream: IO[str], columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     writer = csv.writer(stream, lineterminator="\n")
-    writer.writerow(columns)
+    writer.writerow(map(_as_text, columns))
     for row in rows:
         writer.writerow(map(_as_text, row))
 
 
 def save_png(image: Image.Image, file: Path) -> None:
-    """With one filter and run-length coding: a fifth of Pillow's time, for a tenth more bytes."""
+    """With one filter and run-length coding: a fifth of Pillow's time, for a tenth more bytes.
+
+    It names hf-vit as its maker, so that it is never taken for data.
+    """
     coding = {"filter": imagecodecs.PNG.FILTER.SUB, "strategy": imagecodecs.PNG.STRATEGY.RLE}
-    file.write_bytes(imagecodecs.png_encode(np.asarray(image), level=1, **coding))
+    encoded = imagecodecs.png_encode(np.asarray(image), level=1, **coding)
+    text = f"Software\0{SOFTWARE}".encode()
+    chunk = (
+        struct.pack(">I", len(text))
+        + b"tEXt"
+        + text
+        + struct.pack(">I", zlib.crc32(b"tEXt" + text))
+    )
+    with draft_file(file) as draft:
+        draft.write_bytes(
+            b"".join([encoded[:_PNG_HEADER_BYTES], chunk, encoded[_PNG_HEADER_BYTES:]])
+        )
 
 
-def check_free(file: Path, overwrite: bool) -> None:
-    if file.is_dir():
-        raise HfVitError(f"{file} is a folder. Name a file with --out.")
-    if file.exists() and not overwrite:
+def check_free(outputs: Iterable[Path], inputs: Iterable[str | Path], overwrite: bool) -> None:
+    """An input is never an output, under any name or link."""
+    existing = {}
+    for file in outputs:
+        check_not_published(file)
+        if file.is_dir():
+            raise HfVitError(f"{file} is a folder. Name a file with --out.")
+        if file.exists():
+            existing[_identity(file)] = file
+    for source in filter(os.path.exists, inputs) if existing else ():
+        if _identity(source) in existing:
+            raise HfVitError(f"{existing[_identity(source)]} is an input. Choose another --out.")
+    for file in () if overwrite else existing.values():
         raise HfVitError(f"{file} already exists. Choose another --out, or add --overwrite.")
-    file.parent.mkdir(parents=True, exist_ok=True)
+
+
+def _identity(file: str | Path) -> tuple[int, int]:
+    status = os.stat(file)
+    return status.st_dev, status.st_ino
 
 
 @contextmanager
-def new_file(file: Path | None, overwrite: bool) -> Iterator[IO[str] | None]:
-    """A text file that takes its place only once it is whole."""
-    if file is None:
-        yield None
-        return
-    check_free(file, overwrite)
-    with tempfile.TemporaryDirectory(prefix=".", dir=file.parent) as folder:
-        draft = Path(folder, file.name)
-        with draft.open("w", encoding="utf-8", errors="surrogateescape", newline="") as stream:
-            yield stream
-        draft.replace(file)
+def new_text_file(file: Path) -> Iterator[IO[str]]:
+    """It takes its place only once it is whole."""
+    with (
+        draft_file(file) as draft,
+        draft.open("w", encoding="utf-8", errors="surrogateescape", newline="") as stream,
+    ):
+        yield stream

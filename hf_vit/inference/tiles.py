@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from hf_vit.data.images import ImageInput, decode
+from hf_vit.data.images import ImageInput, decode, thumbnail
 from hf_vit.errors import HfVitError
 from hf_vit.inference.classifier import Classifier
 from hf_vit.inference.explain.overlays import CLASS_COLOURS, OTHER_COLOUR, lay_over
@@ -40,9 +40,8 @@ class TileMap:
         return [*rows, ("other classes", OTHER_COLOUR, rest)] if rest else rows
 
     def overlay(self, max_side: int = 2000) -> Image.Image:
-        scale = min(1, max_side / max(self.image.size))
-        width, height = (max(1, round(side * scale)) for side in self.image.size)
-        picture = self.image.resize((width, height), reducing_gap=2)
+        picture = thumbnail(self.image, max_side)
+        scale = max(picture.size) / max(self.image.size)
         layer, colours = Image.new("RGB", picture.size), self._colours()
         draw = ImageDraw.Draw(layer)
         # Backwards, so that whole tiles lie on top of the overlapping ones at the edges.

@@ -2,9 +2,7 @@
 
 import copy
 import math
-import os
 import random
-import shutil
 from dataclasses import replace
 from itertools import chain, cycle
 from pathlib import Path
@@ -28,9 +26,10 @@ from hf_vit.optimize.calibration import calibrate
 from hf_vit.optimize.forms import Trials, sizes, timed
 from hf_vit.optimize.search import Judge, plans
 from hf_vit.reports.metrics import wilson_interval
-from hf_vit.reports.scoring import TRAINED_FILE, match_classes, trained_digests, truth_table
-from hf_vit.weights.load import load_model
-from hf_vit.weights.save import copy_model, run_folder, staged
+from hf_vit.reports.scoring import match_classes, truth_table
+from hf_vit.weights.load import Loaded
+from hf_vit.weights.record import find_record
+from hf_vit.weights.save import new_copy
 
 MOST_IMAGES, FEWEST_IMAGES, CALIBRATION_IMAGES = 1200, 6, 32
 
@@ -45,8 +44,8 @@ def _choose_images(
         images = [each for each in images if all(label in ids for label in each.labels or ())]
     else:  # A lone folder's name is no label.
         images += [example for example in catalog.unlabelled if example.split != "test"]
-    trained = classifier.folder and trained_digests(run_folder(classifier.folder), classifier.model)
-    fresh = [example for example in images if example.digest not in (trained or ())]
+    record = find_record(classifier.folder, classifier.model)
+    fresh = [each for each in images if not record or each.digest not in record.digests]
     if 2 * len(fresh) >= min(len(images), MOST_IMAGES):
         images = fresh
     else:
@@ -81,7 +80,7 @@ def _calibrated(original: Encoder, classifier: Classifier, pixels: Tensor) -> di
 
 
 def optimize(
-    model: str | os.PathLike,
+    loaded: Loaded,
     catalog: Catalog,
     out: Path,
     max_drop: float = 1.0,
@@ -91,7 +90,6 @@ def optimize(
     """`max_drop` is in points of accuracy or, with no labels, of agreement with the original."""
     if not 0 <= max_drop <= 100:
         raise HfVitError("--max-drop is in points, from 0 to 100.")
-    loaded = load_model(model)
     classifier = Classifier(copy.deepcopy(loaded), device, dtype, optimized=False)
     original, runtime = loaded.require_head(), classifier.runtime
     search, confirm, ids = _choose_images(catalog, classifier)
@@ -143,11 +141,9 @@ def optimize(
             for trial in trials.done
         ],
     }
-    with staged(out) as folder:
-        copy_model(loaded, folder)
+    with new_copy(loaded, out) as folder:
         uses_int8 = any(stage.form.int8 for stage in plan.stages)
         save_plan(folder, original, plan.stages, codings if uses_int8 else {}, facts)
-    _carry_over_trained(loaded.folder, out)
     return facts
 
 
@@ -157,14 +153,6 @@ def _upper_bound(losses: Tensor) -> float:
     above = wilson_interval(broken, count, z=1.645)[1] - broken / count
     below = mended / count - wilson_interval(mended, count, z=1.645)[0]
     return (broken - mended) / count + math.hypot(above, below)
-
-
-def _carry_over_trained(source: Path | None, out: Path) -> None:
-    """So that `evaluate` still leaves out the training images."""
-    record = source and run_folder(source) / TRAINED_FILE
-    if record and record.exists() and record.parent != run_folder(out):
-        run_folder(out).mkdir(exist_ok=True)
-        shutil.copyfile(record, run_folder(out) / TRAINED_FILE)
 
 
 def describe(facts: dict[str, Any]) -> str:

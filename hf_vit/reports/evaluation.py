@@ -7,9 +7,22 @@ from typing import Any
 from hf_vit.data.catalog import Catalog
 from hf_vit.errors import HfVitError
 from hf_vit.inference.classifier import Classifier
-from hf_vit.reports.html import REPORT_FILE, write_report
-from hf_vit.reports.scoring import LEFT_OUT, score_examples, trained_digests
-from hf_vit.weights.save import METRICS_FILE, run_folder, write_json
+from hf_vit.reports.html import write_report
+from hf_vit.reports.scoring import LEFT_OUT, score_examples
+from hf_vit.weights.folder import (
+    EVALUATION,
+    METRICS_FILE,
+    REPORT_FILE,
+    run_folder,
+    staged,
+    write_json,
+)
+from hf_vit.weights.record import find_record
+
+NO_RECORD = (
+    "There is no whole record of the images that this model was trained on, so any of them in "
+    "this data are scored as new. The record is in the .run folder that training made."
+)
 
 
 def next_report_folder(model: str) -> Path:
@@ -23,9 +36,9 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score the test split, or everything if there is none, and write the report to `out`."""
     catalog.require_labels(1)
-    test, trained = catalog.split("test"), set()
-    if classifier.folder and not keep_trained:
-        trained = trained_digests(run_folder(classifier.folder), classifier.model)
+    test = catalog.split("test")
+    record = find_record(classifier.folder, classifier.model) if classifier.is_ours else None
+    trained = record.digests if record and not keep_trained else frozenset()
     name = "test split" if test else "all of the data"
     scored = score_examples(classifier, test or catalog.examples, name, trained)
     if not scored.examples:
@@ -34,8 +47,13 @@ def evaluate(
             f"Nothing is left to evaluate: {most:,} images were left out, {LEFT_OUT[why]}.\n"
             "Name other images, or add --keep-trained to score the training images too."
         )
-    metrics = scored.metrics(classifier) | {"skipped_files": len(catalog.skipped)}
-    out.mkdir(parents=True, exist_ok=True)
-    write_json(out / METRICS_FILE, metrics)
-    write_report(out / REPORT_FILE, classifier, metrics, scored, scored, catalog.skipped)
+    metrics = scored.metrics(classifier)
+    metrics["skipped_files"] = len(catalog.skipped)
+    if classifier.is_ours and not keep_trained and not (record and record.is_complete):
+        metrics["warnings"].append(NO_RECORD)
+    metrics["warnings"] += catalog.warnings
+    metrics["read_as"] = catalog.read_as
+    with staged(out, EVALUATION) as folder:
+        write_json(folder / METRICS_FILE, metrics)
+        write_report(folder / REPORT_FILE, classifier, metrics, scored, scored, catalog.skipped)
     return metrics | {"report": str(out / REPORT_FILE)}

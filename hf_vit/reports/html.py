@@ -7,13 +7,12 @@ import jinja2
 import numpy as np
 
 from hf_vit.data.files import Skipped
-from hf_vit.data.images import UnreadableImage
+from hf_vit.data.images import UnreadableImage, thumbnail
 from hf_vit.inference.classifier import Classifier, decisions
 from hf_vit.inference.explain.overlays import data_uri
 from hf_vit.reports.metrics import commonest_confusions, confusion_counts
 from hf_vit.reports.scoring import Scored
 
-REPORT_FILE = "report.html"
 PICTURES, PICTURE_SIDE = 12, 224
 MATRIX_CLASSES = 20
 # A held-out prediction this far from the label more often shows a wrong label than a wrong model.
@@ -38,7 +37,7 @@ def write_report(
     skipped: list[Skipped],
 ) -> None:
     """Mistakes come from `scored`. Wrong labels are looked for in `held_out`."""
-    page = _templates.get_template(REPORT_FILE).render(
+    page = _templates.get_template("report.html").render(
         m=metrics,
         matrix=scored and not classifier.multi_label and _matrix(scored, classifier.labels),
         mistakes=scored and _pictures(classifier, scored, 0, overlays=True),
@@ -83,7 +82,7 @@ def _pictures(
             overlay = overlays and classifier.explain(source, said).overlay(max_side=PICTURE_SIDE)
         except UnreadableImage:  # It has gone since it was scored.
             continue
-        photo.thumbnail((PICTURE_SIDE, PICTURE_SIDE))
+        photo = thumbnail(photo, PICTURE_SIDE)
         pictures.append(
             {
                 "file": source.name,

@@ -1,9 +1,7 @@
 """A model's predictions beside the right answers."""
 
-import json
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,11 +11,7 @@ from hf_vit.data.catalog import classes_of
 from hf_vit.data.examples import Example
 from hf_vit.errors import HfVitError
 from hf_vit.inference.classifier import Classifier
-from hf_vit.models.base import ImageClassifier
 from hf_vit.reports.metrics import score
-from hf_vit.weights.load import identity
-
-TRAINED_FILE = "trained.json"
 
 
 @dataclass
@@ -45,19 +39,6 @@ LEFT_OUT = {
 }
 
 
-def record_trained(folder: Path, model: ImageClassifier, digests: Iterable[bytes]) -> None:
-    record = {"model": identity(model), "images": sorted(digest.hex() for digest in digests)}
-    (folder / TRAINED_FILE).write_text(json.dumps(record))
-
-
-def trained_digests(folder: Path, model: ImageClassifier) -> set[bytes]:
-    """What this very model learnt from, if its run folder says."""
-    if not (folder / TRAINED_FILE).exists():
-        return set()
-    record = json.loads((folder / TRAINED_FILE).read_bytes())
-    return set(map(bytes.fromhex, record["images"] if record["model"] == identity(model) else ()))
-
-
 def match_classes(names: list[str], classifier: Classifier) -> dict[str, int]:
     """The model's id for each name that it knows. Numbers are ids only if no name matches."""
     ids = {name: found for name in names if (found := classifier.named(name)) is not None}
@@ -80,7 +61,7 @@ def truth_table(examples: list[Example], ids: dict[str, int], classes: int) -> n
 
 
 def score_examples(
-    classifier: Classifier, examples: list[Example], evaluated_on: str, trained: set[bytes]
+    classifier: Classifier, examples: list[Example], evaluated_on: str, trained: Collection[bytes]
 ) -> Scored:
     """Leaves out what the model was trained on, and classes that it does not have."""
     if not classifier.multi_label and any(len(each.labels or ()) != 1 for each in examples):
@@ -94,8 +75,6 @@ def score_examples(
     for row, result in enumerate(progress("Evaluating", results, len(known))):
         if result.probabilities is not None:
             probabilities[row], readable[row] = result.probabilities, True
-    if not np.isfinite(probabilities).all():
-        raise HfVitError("The model's outputs are not finite. Try --dtype float32, or train anew.")
     left_out = {
         "trained_on": len(examples) - len(fresh),
         "unknown_class": len(fresh) - len(known),

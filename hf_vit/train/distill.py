@@ -2,7 +2,6 @@
 
 import copy
 import math
-import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,8 +21,9 @@ from hf_vit.models.vit import HFViTConfig
 from hf_vit.train.job import Job, join_processes
 from hf_vit.train.options import Options
 from hf_vit.train.trainer import ImageTrainer, training_arguments
+from hf_vit.weights.folder import claimed, remove_work
 from hf_vit.weights.load import Loaded, assemble, load_model
-from hf_vit.weights.save import check_output, save_model
+from hf_vit.weights.save import record_of, save_model
 
 PROJECTION_RATE = 0.4
 BATCH, LEARNING_RATE = 8, 3e-4
@@ -122,7 +122,11 @@ def convert_to_linformer(
     model: str, data: Any, out: Path, overwrite: bool, steps: int | None, k: int | None
 ) -> None:
     """Labels are not used, and a test split is left alone."""
-    check_output(out, overwrite)
+    with claimed(out, overwrite):
+        _convert(model, data, out, steps, k)
+
+
+def _convert(model: str, data: Any, out: Path, steps: int | None, k: int | None) -> None:
     steps = CONVERSION_STEPS if steps is None else steps
     config = {} if k is None else {"k": k}
     options = Options(min_crop=0.4, colour_jitter=0.3, distill_steps=steps, config=config)
@@ -137,5 +141,5 @@ def convert_to_linformer(
     student = distill(job, teacher, student, images, steps)
     job.processes.wait_for_everyone()
     if job.processes.is_main_process:
-        save_model(student, out)
-        shutil.rmtree(job.work)
+        save_model(student, out, record_of(teacher))
+        remove_work(out)

@@ -18,8 +18,8 @@ from hf_vit.data.parallel import core_count
 from hf_vit.errors import HfVitError
 from hf_vit.inference.runtime import Runtime, choose_device
 from hf_vit.train.options import Options
+from hf_vit.weights.folder import work_folder
 from hf_vit.weights.load import Loaded
-from hf_vit.weights.save import run_folder
 
 T = TypeVar("T")
 
@@ -71,8 +71,7 @@ class Job:
         examples: Iterable[Example],
     ) -> "Job":
         setting = (processes.num_processes, runtime.device.type, runtime.dtype)
-        work = run_folder(out) / f"work-{_fingerprint(options, start, examples, setting)}"
-        work.mkdir(parents=True, exist_ok=True)
+        work = work_folder(out, _fingerprint(options, start, examples, setting))
         return cls(options, processes, runtime, work)
 
     def on_first(self, function: Callable[[], T]) -> T:

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import json
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -115,6 +116,14 @@ def _config_types(architecture: str | None) -> dict[str, Any]:
 
 def _checked(name: str, value: Any, hint: Any) -> Any:
     """Text, as flags and recipes give it, is read as the field's type."""
+    if hint is Any:
+        return value
+    if isinstance(value, int | list | tuple) and name in (
+        "label_level",
+        "label_column",
+        "channels",
+    ):
+        value = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
     readings = [os.fspath(value) if isinstance(value, os.PathLike) else value]
     if isinstance(value, str):
         word = value.strip().lower()
@@ -141,6 +150,11 @@ def _check_trainer(settings: dict[str, Any]) -> None:
             and not (value or 0) > 0
         ):
             raise HfVitError(f"{name} must be above 0.")
+        is_amount = name in ("learning_rate", "weight_decay", "warmup_steps", "max_grad_norm")
+        if is_amount and not 0 <= (value or 0) < math.inf:
+            raise HfVitError(f"{name} must be a number of at least 0.")
+        if name == "label_smoothing_factor" and not 0 <= value < 1:
+            raise HfVitError(f"{name} must be from 0 to below 1.")
     if wanted := settings.get("report_to"):
         from transformers.integrations import get_available_reporting_integrations
 
@@ -163,8 +177,9 @@ def resolve(
         chosen = {key: value for key, value in chosen.items() if key not in design}
     chosen |= flags
     own_types = {
-        name: Annotated[field.type, pydantic.Field(**field.metadata["limits"])]
+        name: Annotated[field.type, pydantic.Field(**limits)] if limits else field.type
         for name, field in _OWN.items()
+        for limits in [field.metadata["limits"]]
     }
     scratch = not _checked("pretrained", chosen.get("pretrained", True), bool)
     effort = chosen.get("effort", "full" if scratch else Options.effort)

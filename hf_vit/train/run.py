@@ -1,7 +1,6 @@
 """A training run from start to end: `hf-vit train`, `hf_vit.finetune` and training/finetune.py."""
 
 import os
-import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,9 +21,10 @@ from hf_vit.train.probe import Probe, fit_probe, refit_head
 from hf_vit.train.recipe import resolve
 from hf_vit.train.start import adapted_encoder, architecture_of, new_encoder
 from hf_vit.train.task import Outcome, Task
+from hf_vit.weights.folder import claimed, remove_work
 from hf_vit.weights.load import Loaded, load_model
 from hf_vit.weights.push import Destination
-from hf_vit.weights.save import check_output
+from hf_vit.weights.save import record_of
 
 TUNING_OPTIONS = {
     *("flips", "min_crop", "colour_jitter", "trivial_augment", "mixup", "muon"),
@@ -62,13 +62,12 @@ def finetune(
     """
     out = default_out(data) if out is None else Path(out).expanduser()
     options = resolve(recipe, settings)
-    check_output(out, overwrite)
     destination = Destination(push, public=public) if push else None
     if destination:
         # `overwrite` reaches the Hub only for the very model that it replaces here.
         earlier = out / "model.safetensors"
         destination.overwrite = bool(destination.check(earlier if earlier.exists() else None))
-    with quiet_libraries():
+    with claimed(out, overwrite), quiet_libraries():
         options, start = _starting_point(recipe, settings, options)
         processes, runtime = join_processes(options)
         catalog = _read_data(data, options)
@@ -87,8 +86,16 @@ def finetune(
         outcome = _learn(job, start, task)
         processes.wait_for_everyone()
         if processes.is_main_process:
-            finish(job, out, replace(start, model=outcome.model), outcome, task, catalog)
-            shutil.rmtree(job.work)
+            finish(
+                job,
+                out,
+                record_of(load_model(options.model)) if options.pretrained else None,
+                replace(start, model=outcome.model),
+                outcome,
+                task,
+                catalog,
+            )
+            remove_work(out)
             if destination:
                 say(f"Pushed to {destination.push(out)['model']}")
     return out

@@ -1,6 +1,7 @@
 """The model card. It is published, so it names no file and no path."""
 
 import re
+from difflib import SequenceMatcher
 from typing import Any
 
 from huggingface_hub import EvalResult, ModelCardData
@@ -78,3 +79,35 @@ def _table(heading: str, rows: dict[str, str]) -> str:
     return "\n".join(
         [f"| {heading} | Value |", "|---|---|", *(f"| {k} | {v} |" for k, v in rows.items())]
     )
+
+
+def merge_edits(as_written: str, edited: str, new: str) -> tuple[str, bool]:
+    """The new card with the user's edits to the old one, and whether all of those fitted.
+
+    An edit to a line that has changed too, such as a figure, does not.
+    """
+    base, theirs, merged = (text.splitlines() for text in (as_written, edited, new))
+    if not base:
+        return new, False
+    # Where each line of the old card, and its end, stand in the new one.
+    places, unchanged = {len(base): len(merged)}, set[int]()
+    for change, start, end, new_start, _ in _changes(base, merged):
+        for line in range(start, end):
+            places[line] = new_start + (line - start if change == "equal" else 0)
+        unchanged.update(range(start, end) if change == "equal" else ())
+    all_fit = True
+    for change, start, end, own_start, own_end in reversed(_changes(base, theirs)):
+        if change == "equal":
+            continue
+        place = places[start]
+        if all(
+            line in unchanged and places[line] == place + line - start for line in range(start, end)
+        ):
+            merged[place : place + end - start] = theirs[own_start:own_end]
+        else:
+            all_fit = False
+    return "\n".join(merged) + "\n", all_fit
+
+
+def _changes(before: list[str], after: list[str]) -> list[Any]:
+    return SequenceMatcher(None, before, after, autojunk=False).get_opcodes()

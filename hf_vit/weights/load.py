@@ -102,7 +102,7 @@ def load_model(name: str | os.PathLike) -> Loaded:
     try:
         with torch.inference_mode(False):
             loaded = _read(folder)
-    except (ValueError, TypeError, SafetensorError, StrictDataclassError) as error:
+    except (ValueError, TypeError, StrictDataclassError) as error:
         raise HfVitError(f"{name}: {' '.join(str(error).split())}") from None
     readme = folder / "README.md"
     card: dict[str, Any] = {}
@@ -113,35 +113,56 @@ def load_model(name: str | os.PathLike) -> Loaded:
     return loaded
 
 
-def _json(file: Path) -> dict[str, Any]:
+def read_json(file: Path) -> dict[str, Any]:
     if not file.exists():
         raise HfVitError(f"there is no {file.name}, so it is not a whole model.")
     try:
-        return json.loads(file.read_bytes())
+        content = json.loads(file.read_bytes())
     except ValueError as error:
-        raise HfVitError(f"{file.name} is not valid JSON ({error}).") from None
+        raise HfVitError(f"{file.name} is not valid JSON ({error}). Copy it again.") from None
+    if not isinstance(content, dict):
+        raise HfVitError(f"{file.name} holds no JSON object. Copy it again.")
+    return content
+
+
+def read_tensors(file: Path) -> dict[str, Tensor]:
+    if not file.exists():
+        raise HfVitError(f"there is no {file.name}. Pickled weights are never loaded.")
+    try:
+        tensors = load_file(file)
+    except SafetensorError as error:
+        raise HfVitError(f"{file.name} is damaged or cut short ({error}). Copy it again.") from None
+    for name, tensor in tensors.items():
+        # The sum is quick, and is finite unless a value is not or the sum itself overflows.
+        if (
+            tensor.is_floating_point()
+            and not tensor.sum().isfinite()
+            and not tensor.isfinite().all()
+        ):
+            raise HfVitError(f"{file.name} has NaN or infinite weights in {name}. Train it again.")
+    return tensors
 
 
 def _tensors(folder: Path) -> dict[str, Tensor]:
     index = folder / "model.safetensors.index.json"
     whole = (folder / "model.safetensors").exists() or not index.exists()
-    files = {"model.safetensors"} if whole else set(_json(index)["weight_map"].values())
+    files = {"model.safetensors"} if whole else set(read_json(index)["weight_map"].values())
     tensors = {}
     for file in (folder / os.path.basename(name) for name in files):
-        if not file.exists():
-            raise HfVitError(f"there is no {file.name}. Pickled weights are never loaded.")
-        tensors.update(load_file(file))
+        tensors.update(read_tensors(file))
     return tensors
 
 
 def _read(folder: Path) -> Loaded:
-    saved, preprocessing = _json(folder / "config.json"), None
+    saved, preprocessing = read_json(folder / "config.json"), None
     if ours := CLASSIFIERS.get(saved.get("model_type")):
         config, tensors = ours.config_class.from_dict(saved), _tensors(folder)
         tensors = {name.removeprefix("encoder."): tensor for name, tensor in tensors.items()}
     else:
         config, tensors, preprocessing = foreign.convert(saved, _tensors(folder))
-    preprocessing = preprocessing or Preprocessing.from_processor(_json(folder / PROCESSOR_FILE))
+    preprocessing = preprocessing or Preprocessing.from_processor(
+        read_json(folder / PROCESSOR_FILE)
+    )
     return Loaded(assemble(config, tensors), preprocessing, folder=folder, is_ours=bool(ours))
 
 

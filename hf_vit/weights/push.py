@@ -3,7 +3,6 @@
 import hashlib
 import os
 import shlex
-import shutil
 import tempfile
 import time
 from collections.abc import Callable
@@ -19,8 +18,9 @@ from huggingface_hub.utils import validate_repo_id
 from hf_vit.console import say
 from hf_vit.errors import HfVitError
 from hf_vit.weights.card import MODEL_PLACEHOLDER
-from hf_vit.weights.load import NETWORK_ERRORS, OPTIMIZED_FILES, load_model
-from hf_vit.weights.save import MODEL_FILES, copy_model
+from hf_vit.weights.folder import MODEL_FILES
+from hf_vit.weights.load import NETWORK_ERRORS, load_model
+from hf_vit.weights.save import copy_model
 from hf_vit.weights.space import space_app, space_files
 
 T = TypeVar("T")
@@ -117,9 +117,6 @@ class Destination:
             # Written anew, so nothing else that lies in the user's folder can leave with it.
             folder = Path(temporary)
             copy_model(loaded, folder)
-            for name in OPTIMIZED_FILES:
-                if loaded.folder and (loaded.folder / name).exists():
-                    shutil.copyfile(loaded.folder / name, folder / name)
             try:
                 existing = self.check(folder / "model.safetensors")
                 files: dict[str, Any] = {file.name: file for file in folder.iterdir()}

@@ -1,102 +1,99 @@
-"""Writing a model folder, whole or not at all."""
+"""Writing a model's files."""
 
-import json
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from hf_vit.errors import HfVitError
+from hf_vit.models.base import ImageClassifier
 from hf_vit.weights.card import model_card
-from hf_vit.weights.load import OPTIMIZED_FILES, PROCESSOR_FILE, Loaded, load_model
-
-METRICS_FILE = "metrics.json"
-EXAMPLES_FOLDER = "examples"  # in the run folder
-# Everything that a model folder may hold besides the model's code.
-MODEL_FILES = (
-    "config.json",
-    "model.safetensors",
-    PROCESSOR_FILE,
-    "README.md",
+from hf_vit.weights.folder import (
+    CARD_FILE,
+    CONFIG_FILE,
+    MANIFEST,
     METRICS_FILE,
-    *OPTIMIZED_FILES,
+    MODEL,
+    claimed,
+    generated_card,
+    staged,
+    write_json,
 )
-
-
-def run_folder(model_folder: Path) -> Path:
-    """Where everything goes that shows or names the user's files."""
-    folder = Path(os.path.abspath(model_folder))
-    return folder.with_name(f"{folder.name}.run")
-
-
-def check_output(out: Path, overwrite: bool) -> None:
-    if out.exists() and not out.is_dir():
-        raise HfVitError(f"{out} is a file. Choose a folder with --out.")
-    if not overwrite and out.exists() and any(out.iterdir()):
-        raise HfVitError(f"{out} already exists. Choose another --out, or add --overwrite.")
-
-
-def write_json(file: Path, content: Any) -> None:
-    file.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n")
-
-
-@contextmanager
-def staged(out: Path) -> Iterator[Path]:
-    """A folder to write to, whose files reach `out` only once all are written.
-
-    They replace an earlier model's files. Any others in `out` stay.
-    """
-    out.parent.mkdir(parents=True, exist_ok=True)
-    holder = Path(tempfile.mkdtemp(prefix=f".{out.name}-", dir=out.parent))
-    try:
-        (stage := holder / "new").mkdir()
-        yield stage
-        if not out.exists():
-            stage.rename(out)
-            return
-        # config.json goes first and comes last, so that a mixture of two models never loads.
-        if (stage / "config.json").exists():
-            for name in MODEL_FILES:
-                (out / name).unlink(missing_ok=True)
-        for file in sorted(stage.iterdir(), key=lambda file: file.name == "config.json"):
-            shutil.move(file, out / file.name)
-    finally:
-        shutil.rmtree(holder)
+from hf_vit.weights.load import OPTIMIZED_FILES, PROCESSOR_FILE, Loaded, load_model, read_json
+from hf_vit.weights.record import Record, find_record, prepare_record, settle_record
 
 
 def write_model(loaded: Loaded, folder: Path) -> None:
     loaded.model.save_pretrained(folder)
     # safetensors makes its file private to the user, unlike the rest of the folder.
-    shutil.copymode(folder / "config.json", folder / "model.safetensors")
+    shutil.copymode(folder / CONFIG_FILE, folder / "model.safetensors")
     with_code = {"auto_map": {"AutoImageProcessor": "processor.ViTImageProcessor"}}
     write_json(folder / PROCESSOR_FILE, loaded.preprocessing.to_processor() | with_code)
     describe_model(loaded, folder, None)
 
 
 def describe_model(loaded: Loaded, folder: Path, metrics: dict[str, Any] | None) -> None:
-    (folder / "README.md").write_text(model_card(loaded, metrics), encoding="utf-8")
+    (folder / CARD_FILE).write_text(model_card(loaded, metrics), encoding="utf-8")
     if metrics is not None:
         write_json(folder / METRICS_FILE, metrics)
 
 
 def copy_model(loaded: Loaded, folder: Path) -> None:
-    """`write_model` for unchanged weights, whose card and metrics still hold."""
+    """`write_model` for unchanged weights, whose card, metrics and optimized form still hold."""
     write_model(loaded, folder)
-    for name in ("README.md", METRICS_FILE):
+    for name in (CARD_FILE, METRICS_FILE, *OPTIMIZED_FILES):
         if loaded.is_ours and loaded.folder and (loaded.folder / name).exists():
             shutil.copyfile(loaded.folder / name, folder / name)
 
 
-def save_model(loaded: Loaded, out: Path) -> None:
-    with staged(out) as folder:
+def saved_metrics(folder: Path | None) -> dict[str, Any] | None:
+    return read_json(folder / METRICS_FILE) if folder and (folder / METRICS_FILE).exists() else None
+
+
+def record_of(loaded: Loaded) -> Record | None:
+    has_one = loaded.is_ours and isinstance(loaded.model, ImageClassifier)
+    return find_record(loaded.folder, loaded.require_head()) if has_one else None
+
+
+def _card_as_written(folder: Path) -> str | None:
+    """From the manifest or, in format version 1, as it follows from the model."""
+    if (card := generated_card(folder)) or not MODEL.recognize(folder):
+        return card
+    with suppress(HfVitError, KeyError):
+        return model_card(load_model(folder), saved_metrics(folder))
+    return None
+
+
+@contextmanager
+def new_model(loaded: Loaded, out: Path, record: Record | None) -> Iterator[Path]:
+    """A folder for the model's files, which then replace those in `out`, with their `record`."""
+    prepared = None
+    with staged(out, MODEL, _card_as_written(out)) as folder:
+        yield folder
+        if record:
+            prepared = prepare_record(out, loaded.require_head(), record)
+    if prepared:
+        settle_record(prepared)
+
+
+@contextmanager
+def new_copy(loaded: Loaded, out: Path) -> Iterator[Path]:
+    """`new_model`, already holding a copy. The user's edits to the card stay known as theirs."""
+    with new_model(loaded, out, record_of(loaded)) as folder:
+        copy_model(loaded, folder)
+        if loaded.is_ours and loaded.folder and (card := _card_as_written(loaded.folder)):
+            write_json(folder / MANIFEST, {"card": card})
+        yield folder
+
+
+def save_model(loaded: Loaded, out: Path, record: Record | None = None) -> None:
+    with new_model(loaded, out, record) as folder:
         write_model(loaded, folder)
 
 
 def convert(model: str | os.PathLike, out: str | os.PathLike, overwrite: bool = False) -> None:
     """Save any supported checkpoint in our format."""
-    check_output(Path(out), overwrite)
-    with staged(Path(out)) as folder:
-        copy_model(load_model(model), folder)
+    with claimed(Path(out), overwrite), new_copy(load_model(model), Path(out)):
+        pass

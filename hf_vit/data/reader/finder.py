@@ -63,7 +63,8 @@ class Finder:
     @cached_property
     def _by_original_name(self) -> tuple[dict[str, list[int]], dict[str, list[int]]]:
         """The images with an export's mark in their names, and those with none."""
-        marked, plain = defaultdict(list), defaultdict(list)
+        marked: dict[str, list[int]] = defaultdict(list)
+        plain: dict[str, list[int]] = defaultdict(list)
         for image, path in enumerate(self.paths):
             name, marks = _EXPORT_MARK.subn("", _parts(path)[-1])
             (marked if marks else plain)[_as_uploaded(name)].append(image)

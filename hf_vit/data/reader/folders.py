@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
+from hf_vit.data.examples import Labels
 from hf_vit.data.names import GROUP_WORDS, class_key, some, words
 from hf_vit.data.reader.class_names import (
     PHOTO_WORDS,
@@ -91,7 +92,7 @@ class Folders:
 
     def single_class(self) -> LabelOffer:
         """The last folder that holds everything, as when one class is evaluated."""
-        values = {image: (name,) for image, name in self._wrappers.items()}
+        values: dict[int, Labels] = {n: (name,) for n, name in self._wrappers.items()}
         return LabelOffer("the folder's name", values, Evidence.POSSIBLE, kind=("folders", 0))
 
     def _class_evidence(self, level: int) -> Evidence:

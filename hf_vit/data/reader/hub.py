@@ -127,7 +127,7 @@ def read_datasets(data: Any, options: DataOptions) -> Layout:
         )
     if options.labels is not None:
         raise HfVitError("--labels is for a folder or a zip of images. Use --label-column.")
-    images, matches, splits, skipped = list[Cell](), [], {}, []
+    images, matches, splits, skipped = list[Cell](), [], dict[int, str](), []
     for name, rows in parts.items():
         split = names.split_named(str(name)) or ("train" if len(parts) == 1 else None)
         if split is None:

@@ -142,7 +142,7 @@ def _offer(
 ) -> LabelOffer:
     table, origin = match.table, match.origin(*columns)
     cells = {name: table.columns[name] for name in columns}
-    first, warnings, fault = cells[columns[0]], [], table.fault or match.fault
+    first, warnings, fault = cells[columns[0]], list[str](), table.fault or match.fault
     if len(columns) > 1 and all(map(cell_kinds.is_flags, cells.values())):
         rows = cell_kinds.read_flags(cells)
         warnings += _uncertain(cells, origin)

@@ -294,7 +294,7 @@ def _joined(first: dict[int, str], second: dict[int, str]) -> dict[int, str]:
         return second
     images = sorted(first.keys() | second.keys())
     keys = [[groups.get(image) for image in images] for groups in (first, second)]
-    joined, taken = {}, Counter[str]()
+    joined, taken = dict[int, str](), Counter[str]()
     for members in linked(*keys):
         name = next((first[images[n]] for n in members if images[n] in first), None)
         name = name or second[images[members[0]]]

@@ -1,6 +1,5 @@
 """What `optimize` writes: cheaper forms of a model, the first handing unsure images to the next."""
 
-import json
 import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor
 
 from hf_vit.console import say
@@ -18,8 +17,8 @@ from hf_vit.inference.optimized.int8 import has_int8, quantized
 from hf_vit.inference.optimized.merging import Merging
 from hf_vit.inference.runtime import Runtime
 from hf_vit.models.base import Encoder, ImageClassifier
-from hf_vit.weights.load import OPTIMIZED_FILES, identity
-from hf_vit.weights.save import write_json
+from hf_vit.weights.folder import write_json
+from hf_vit.weights.load import OPTIMIZED_FILES, identity, read_json, read_tensors
 
 FORMAT_VERSION = 1
 PLAN_FILE, TENSORS_FILE = OPTIMIZED_FILES
@@ -110,13 +109,13 @@ def load_cascade(
     """`model` must still be in fp32, as the int8 weights are made from it."""
     if not (folder / PLAN_FILE).exists():
         return None
-    plan = json.loads((folder / PLAN_FILE).read_bytes())
+    plan = read_json(folder / PLAN_FILE)
     if plan["format_version"] > FORMAT_VERSION:
         raise HfVitError(f"{folder / PLAN_FILE} is from a newer hf-vit. Upgrade hf-vit.")
     if plan["model"] != identity(model):
         say(f"{PLAN_FILE} was made for other weights and is not used. Run `hf-vit optimize` again.")
         return None
-    tensors = load_file(folder / TENSORS_FILE)
+    tensors = read_tensors(folder / TENSORS_FILE)
     stages = [
         Stage(
             Form(tuple(each["size"]), each["int8"], each["merging"]),

@@ -18,8 +18,8 @@ from pytorch_grad_cam import GradCAM
 from pytorch_grad_cam.utils.image import show_cam_on_image
 from transformers import AutoImageProcessor, AutoModelForImageClassification, pipeline
 
+from hf_vit.features.runtime import Runtime
 from hf_vit.inference.onnx import Logits
-from hf_vit.inference.runtime import Runtime
 
 
 def inspect(case: Any) -> None:

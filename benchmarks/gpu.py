@@ -23,7 +23,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForImageClassification, pipeline
 
 from hf_vit import Classifier, finetune
-from hf_vit.inference.runtime import Runtime
+from hf_vit.features.runtime import Runtime
 from hf_vit.weights.load import load_model
 
 STARTED, LAST_COMPILE_BY = time.perf_counter(), 390

@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "HfVitError": "errors",
+    "Cancelled": "errors",
     "load_image": "data.images",
     "finetune": "train.run",
     "Classifier": "inference.classifier",

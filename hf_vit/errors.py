@@ -8,6 +8,14 @@ class HfVitError(ValueError):
     """Bad input or options. The message names the cause and the way out, in a line or two."""
 
 
+class Diverged(HfVitError):
+    """The loss stopped being a finite number."""
+
+
+class Cancelled(Exception):
+    """The caller set `cancel`. Training again with the same options resumes."""
+
+
 @contextmanager
 def needs_extra(extra: str, purpose: str) -> Iterator[None]:
     """Around the import of an optional dependency."""

@@ -7,10 +7,10 @@ from helpers import COLOURS, DESIGNS, DEVICES, changed, metrics, picture
 
 from hf_vit import Classifier, finetune
 from hf_vit.data.augment import DRAWS, Augmentation
+from hf_vit.features.runtime import within_memory
+from hf_vit.heads.linear_probe import LogisticProbe
+from hf_vit.heads.task import MULTI_LABEL, SINGLE_LABEL, Targets
 from hf_vit.inference.classifier import METHODS
-from hf_vit.inference.runtime import within_memory
-from hf_vit.models.base import classification_loss
-from hf_vit.train.head import Problem, Targets
 from hf_vit.train.tune import Supervised
 from hf_vit.weights.load import load_model
 
@@ -44,14 +44,15 @@ def test_mixed_precision_learns(muon, dtype, device, tiny, colours, tmp_path):
 @pytest.mark.parametrize("device", ["meta", *DEVICES])
 @pytest.mark.parametrize("labels", [torch.arange(9) % 3, torch.eye(3).bool().repeat(3, 1)])
 def test_a_head_is_fitted_on_the_device(labels, device):
-    problem = Problem(torch.randn(9, 4), torch.arange(4), Targets(labels, torch.ones(9), 3), device)
+    task = MULTI_LABEL if labels.ndim == 2 else SINGLE_LABEL
+    probe = LogisticProbe(torch.randn(9, 4), Targets(task, labels, torch.ones(9), 3), device)
     weights, shares = torch.randn(2, 3, 5, requires_grad=True), torch.rand(2, 9)
-    loss, gradient = problem.loss_and_gradient(weights.detach().to(device), shares)
+    loss, gradient = probe.loss_and_gradient(weights.detach().to(device), shares)
     assert loss.device.type == gradient.device.type == device
     if device != "meta":
-        several = labels.ndim == 2
-        fits = zip(problem.inputs @ weights.mT, shares, strict=True)
-        mean = sum(classification_loss(logits, labels, several, share) for logits, share in fits)
+        truth = probe.targets.truth().float()
+        fits = zip(probe.inputs @ weights.mT, shares, strict=True)
+        mean = sum(task.loss(logits, truth, share) for logits, share in fits)
         wanted = mean * labels.numel()
         ours = loss.cpu(), gradient.cpu()
         torch.testing.assert_close(ours, (wanted, *torch.autograd.grad(wanted, weights)))
@@ -62,7 +63,7 @@ def test_a_training_step_stays_on_the_device(design, tiny):
     loaded = load_model(tiny[design])
     model, pixels = loaded.model.to("meta").train(), torch.zeros(2, 3, 32, 32, device="meta").byte()
     pixels = Augmentation(0.5, "all", 0.2)(pixels, torch.rand(2, DRAWS), (24, 24))
-    objective = Supervised(Targets(torch.arange(2), torch.ones(2), 3), 0.1, 0.2)
+    objective = Supervised(Targets(SINGLE_LABEL, torch.arange(2), torch.ones(2), 3), 0.1, 0.2)
     objective(model, loaded.preprocessing.normalize(pixels), torch.arange(2))[0].backward()
     assert {each.grad.device.type for each in model.parameters()} == {"meta"}
 

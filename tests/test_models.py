@@ -1,12 +1,16 @@
 import copy
+import json
 import pickle
 
 import pytest
 import torch
-from helpers import DESIGNS, tiny_model
+from helpers import DESIGNS, python, tiny_model
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hf_vit.models import ARCHITECTURES, attend, fast
+from hf_vit.models.base import Request
+from hf_vit.models.config import LAST_BLOCK, Part
+from hf_vit.models.layers import Grid
 
 every_architecture = pytest.mark.parametrize("architecture", DESIGNS)
 
@@ -127,9 +131,12 @@ def test_gradients_match_the_plain_path_and_reach_every_weight(architecture):
 
 
 @every_architecture
-@pytest.mark.parametrize("change", ["in place", "through data", "loaded", "optimizer", "cast"])
-def test_caches_follow_the_weights(architecture, change):
+@pytest.mark.parametrize(
+    "change", ["in place", "through data", "pruned", "loaded", "optimizer", "cast"]
+)
+def test_no_answer_comes_from_stale_weights(architecture, change):
     model, x = tiny_model(architecture), pixels(2, 3, 48, 32)
+    model.requires_grad_(change == "optimizer")
     with torch.no_grad():
         before = model(x).logits
     if change == "optimizer":
@@ -137,6 +144,10 @@ def test_caches_follow_the_weights(architecture, change):
         torch.optim.AdamW(model.parameters(), 0.05, fused=True).step()
     elif change == "loaded":
         model.load_state_dict({name: 1.3 * t for name, t in model.state_dict().items()})
+    elif change == "pruned":
+        for name, parameter in model.named_parameters():
+            if name.endswith("fc1.weight"):
+                parameter.data[1, 1:] = 0
     elif change == "cast":
         model.bfloat16().float()
     else:
@@ -198,3 +209,103 @@ def test_models_compile_whole_and_export(architecture):
 def test_no_tensor_is_left_on_the_cpu(architecture):
     model = tiny_model(architecture).to("meta")
     assert model(torch.empty(2, 3, 48, 40, device="meta")).logits.shape == (2, 3)
+
+
+@every_architecture
+def test_an_owner_packs_frozen_weights_once(architecture):
+    model, x, kept = tiny_model(architecture).requires_grad_(False), pixels(2, 3, 48, 32), {}
+    with fast.frozen_weights(kept):
+        model(x)
+        first = {owner: dict(derived) for owner, derived in kept.items()}
+        torch.testing.assert_close(model(x).logits, plainly(model, x))
+    assert first or not fast._ONEDNN
+    assert all(kept[owner][key] is value for owner in first for key, value in first[owner].items())
+
+
+WITHOUT_PRIVATE_NAMES = """
+import json, sys, types, torch, transformers.modeling_utils
+
+class Without(types.ModuleType):
+    "torch as the shipped code sees it: every private name is gone."
+    def __init__(self, inner):
+        self.inner = inner
+    def __getattr__(self, name):
+        if name.startswith("_") and not name.startswith("__"):
+            raise AttributeError(name)
+        value = getattr(self.inner, name)
+        return Without(value) if isinstance(value, types.ModuleType) else value
+
+import builtins
+plain_import = builtins.__import__
+def importing(name, scope=None, *rest, **options):
+    module = plain_import(name, scope, *rest, **options)
+    is_shipped = (scope or {}).get("__name__", "").startswith("transformers_modules")
+    return Without(module) if is_shipped and name.startswith("torch") else module
+builtins.__import__ = importing
+sys.modules["hf_vit"] = None
+
+x = torch.randn(2, 3, 48, 32, generator=torch.Generator().manual_seed(1))
+auto = transformers.AutoModelForImageClassification
+with torch.no_grad():
+    models = [auto.from_pretrained(folder, trust_remote_code=True) for folder in sys.argv[1:]]
+    assert isinstance(sys.modules[type(models[0]).__module__].torch, Without)
+    print(json.dumps([model(x).logits.tolist() for model in models]))
+"""
+
+
+def test_shipped_code_answers_alike_without_any_private_name(tiny, tmp_path):
+    done = python(
+        "-c", WITHOUT_PRIVATE_NAMES, *tiny.values(), env={"HF_MODULES_CACHE": str(tmp_path)}
+    )
+    for design, logits in zip(tiny, json.loads(done.stdout), strict=True):
+        expected = plainly(tiny_model(design), pixels(2, 3, 48, 32))
+        torch.testing.assert_close(torch.tensor(logits), expected)
+
+
+@pytest.mark.parametrize(
+    "gone", [fast._LINEAR, fast._PACK, "_softmax_backward_data", "_forward_hooks"]
+)
+@pytest.mark.parametrize("stand_in", [None, "changed"])
+def test_each_private_name_can_go_or_change(gone, stand_in, monkeypatch):
+    private = fast.private
+    is_kernel = gone in (fast._LINEAR, fast._PACK)
+    other = (lambda x, *_: 2 * x) if stand_in and is_kernel else None
+    for module in (fast, attend):
+        monkeypatch.setattr(module, "private", lambda n, *o: other if n == gone else private(n, *o))
+    model, x = tiny_model("vit").requires_grad_(False), pixels(2, 3, 32, 32)
+    with fast.frozen_weights({}):
+        torch.testing.assert_close(model(x).logits, plainly(model, x))
+    test_sliced_attention_equals_the_fused_kernel(50, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("classes", "problem_type", "labels"),
+    [
+        (1, None, [2.5, -1.0]),
+        (2, "regression", [[2.5, 0.0], [1.0, 3.0]]),
+        (3, None, [2, -100]),
+        (3, None, [[1.0, 0.0, 1.0], [0.0, 0.0, 1.0]]),
+        (1, "multi_label_classification", [[1.0], [0.0]]),
+    ],
+)
+def test_the_loss_follows_transformers(classes, problem_type, labels):
+    from transformers.loss.loss_utils import ForSequenceClassificationLoss
+
+    model = tiny_model("vit", labels="abc"[:classes], problem_type=problem_type)
+    output = model(pixels(2, 3, 32, 32), labels=torch.tensor(labels))
+    expected = ForSequenceClassificationLoss(torch.tensor(labels), output.logits, model.config)
+    torch.testing.assert_close(output.loss, expected)
+
+
+def test_any_read_out_comes_from_one_pass():
+    x, own = pixels(2, 3, 32, 32), {"pooling": "class+mean", "extra_pooled_blocks": [0]}
+    encoder, parts = tiny_model("vit").encoder, [Part(0, "mean"), Part(LAST_BLOCK, "class")]
+    fuller = type(encoder)(type(encoder.config).from_dict(encoder.config.to_dict() | own)).eval()
+    fuller.load_state_dict(encoder.state_dict())
+    found = encoder.encode(x, Request(parts)).parts
+    torch.testing.assert_close(torch.cat([*found.values()], 1), fuller(x).pooler_output[:, 16:48])
+
+
+def test_registers_are_neither_class_nor_patch_tokens():
+    tokens = Grid(1, 2, 8, class_tokens=1, registers=3).split(torch.arange(6)[None])
+    assert [each[0].tolist() for each in tokens] == [[0], [1, 2, 3], [4, 5]]

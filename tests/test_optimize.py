@@ -9,13 +9,14 @@ from transformers import AutoModelForImageClassification
 from hf_vit import Classifier
 from hf_vit.data.catalog import Catalog
 from hf_vit.data.examples import Example
-from hf_vit.inference.optimized.cascade import Cascade, Form, Stage, margins, save_plan
+from hf_vit.features.runtime import Runtime
+from hf_vit.heads.task import SINGLE_LABEL
+from hf_vit.inference.optimized.cascade import Cascade, Form, Stage, save_plan
 from hf_vit.inference.optimized.int8 import has_int8, quantized
 from hf_vit.inference.optimized.merging import Merging
-from hf_vit.inference.runtime import Runtime
 from hf_vit.optimize import run
-from hf_vit.optimize.calibration import calibrate
-from hf_vit.optimize.search import Judge, Trial, plans
+from hf_vit.optimize.quantization import choose_quantization
+from hf_vit.optimize.search import Baseline, Trial, plans
 
 
 def test_the_result_works_everywhere(cli, trained, colours, tmp_path):
@@ -66,8 +67,8 @@ def test_the_budget_holds_on_new_images(budget):
         Trial(Stage(Form((n, n)), None, None), logits[:1000], n)
         for n, logits in ((8, original), (1, cheap))
     ]
-    plan = plans(forms, Judge(original[:1000], None, False), budget)[0]
-    answered = margins(cheap, False) >= plan.stages[0].margin
+    plan = plans(forms, Baseline(original[:1000], None, SINGLE_LABEL), budget)[0]
+    answered = SINGLE_LABEL.margins(cheap) >= plan.stages[0].margin
     assert (answered & (cheap.argmax(1) != original.argmax(1))).float().mean() <= budget
     assert plan.seconds < 7
 
@@ -80,8 +81,8 @@ def test_only_unsure_images_go_on(trained):
     )
     small, whole = (Stage(Form((n, n)), head.weight, head.bias) for n in (16, 32))
     alone = Cascade(model, classifier.preprocessing, [small], None)(pixels)
-    small.margin = margins(alone, False).median().item()
-    unsure = (margins(alone, False) < small.margin)[:, None]
+    small.margin = SINGLE_LABEL.margins(alone).median().item()
+    unsure = (SINGLE_LABEL.margins(alone) < small.margin)[:, None]
     both = Cascade(model, classifier.preprocessing, [small, whole], None)(pixels)
     torch.testing.assert_close(
         both, torch.where(unsure, classifier.logits(pixels), alone), atol=1e-4, rtol=1e-4
@@ -95,10 +96,10 @@ def test_int8_bears_an_outlier_channel(architecture):
     encoder, x = tiny_model(architecture).encoder, torch.randn(16, 3, 32, 32)
     encoder.blocks[0].norm1.weight[0] *= 300
     encoder.blocks[0].attn.qkv.weight[:, 0] /= 300
-    codings = calibrate(encoder, [x])
-    assert "blocks.0.attn.qkv" in codings
+    quantization = choose_quantization(encoder, [x])
+    assert "blocks.0.attn.qkv" in quantization
     ours, exact = (
-        quantized(encoder, codings, torch.float32)(x).pooler_output,
+        quantized(encoder, quantization, torch.float32)(x).pooler_output,
         encoder(x).pooler_output,
     )
     assert 0 < (ours - exact).norm() / exact.norm() < 0.02

@@ -1,15 +1,27 @@
 import csv
 import io
 import json
+import re
 import sys
 from functools import partial
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
-from helpers import COLOURS, DESIGNS, ROOT, encoded, picture, python, stock_checkpoint, write_files
+from helpers import (
+    COLOURS,
+    DESIGNS,
+    ROOT,
+    encoded,
+    picture,
+    python,
+    save_tiny,
+    stock_checkpoint,
+    write_files,
+)
 from PIL import Image
-from transformers import pipeline
+from transformers import AutoModel, pipeline
 
 from hf_vit import Classifier, HfVitError, load_image
 
@@ -135,3 +147,89 @@ def test_a_compiled_classifier_answers_alike(trained, monkeypatch):
         plain.probabilities(picture()), abs=0.02
     )
     assert len(graphs) == 1
+
+
+@pytest.fixture
+def photos(tmp_path):
+    names = {"010": "red", "2": "blue", "-a7": "green"}
+    return write_files(
+        tmp_path / "in", [(f"{n}.png", encoded(picture(COLOURS[c]))) for n, c in names.items()]
+    )
+
+
+def test_runners_up_and_all_probabilities(cli, trained, photos):
+    [row] = rows(cli("predict", trained, photos / "010.png", "--top-k", 2, "--probabilities").out)
+    assert list(row)[-5:] == ["label_2", "confidence_2", *COLOURS]
+    ranked = sorted(COLOURS, key=lambda name: -float(row[name]))
+    assert [row["label"], row["label_2"]] == ranked[:2] and row["confidence_2"] == row[ranked[1]]
+    assert sum(float(row[name]) for name in COLOURS) == pytest.approx(1, abs=1e-5)
+
+
+def test_sorting_copies_and_replaces_nothing(cli, trained, photos, tmp_path):
+    write_files(photos, [("more/010.png", encoded(picture(COLOURS["red"], 1)))])
+    before, command = sorted(photos.rglob("*.png")), ["predict", trained, photos, "--sort-into"]
+    assert cli(*command, photos / "sorted").status == 0
+    assert "already exists" in cli(*command, photos / "sorted").err
+    assert len(rows(cli(*command, photos / "sorted", "--overwrite").out)) == 4
+    copies = {file.relative_to(photos / "sorted").as_posix() for file in photos.glob("sorted/*/*")}
+    assert copies == {"red/010.png", "red/010 (2).png", "blue/2.png", "green/-a7.png"}
+    assert all(file.exists() for file in before)
+    assert (photos / "sorted/blue/2.png").read_bytes() == (photos / "2.png").read_bytes()
+    hostile = save_tiny("vit", tmp_path / "hostile", labels=["../../up", "../../out"])
+    cli("predict", hostile, photos / "2.png", "--sort-into", tmp_path / "safe")
+    assert len(list(tmp_path.glob("safe/*/2.png"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("sample", "more", "expected"),
+    [
+        ("Id,Kind\n2,x\n-a7,x\n010,x", [], "Id,Kind 2,blue -a7,green 010,red"),
+        ("kind;image\n;010.png\n;2.png", [], "kind,image red,010.png blue,2.png"),
+        ("id,Red,blue\n10,0,0\n2,0,0", [], "id,Red,blue 10,1,0 2,0,1"),
+        ("id,target\n2,0.5\n010,0.5", ["--kaggle", "red"], "id,target 2,0 010,1"),
+    ],
+)
+def test_a_submission_follows_the_sample(sample, more, expected, cli, trained, photos, tmp_path):
+    (tmp_path / "sample.csv").write_text(sample)
+    done = cli("predict", trained, photos, "--like", tmp_path / "sample.csv", *more)
+    rounded = re.sub(r"\d\.\d+(e-\d+)?", lambda number: str(round(float(number[0]))), done.out)
+    assert (done.status, rounded.split()) == (0, expected.split())
+
+
+@pytest.mark.parametrize(
+    ("sample", "cause"),
+    [
+        ("id,label\n3,x", "no input is called"),
+        ("id,red,pink\n2,0,0", "pink"),
+        ("id,p\n2,0.5", "--kaggle"),
+    ],
+)
+def test_a_sample_that_cannot_be_followed_is_refused(sample, cause, cli, trained, photos, tmp_path):
+    (tmp_path / "sample.csv").write_text(sample)
+    done = cli("predict", trained, photos, "--like", tmp_path / "sample.csv")
+    assert done.status == 1 and cause in done.err and not done.out
+
+
+@pytest.mark.parametrize("has_head", [True, False])
+def test_embeddings_are_the_pooled_output(has_head, cli, trained, photos, tmp_path):
+    model = trained
+    if not has_head:
+        stock_checkpoint("dinov2", model := tmp_path / "stock", AutoModel)
+    write_files(photos, [("3.png", b"")])
+    done = cli("embed", model, photos, "--out", tmp_path / "e.parquet", "--dtype", "float32")
+    table = pd.read_parquet(tmp_path / "e.parquet")
+    assert (done.status, list(table), len(table)) == (1, ["file", "embedding"], 3)
+    classifier = Classifier.from_pretrained(model, dtype="float32")
+    pixels = torch.stack([classifier.preprocessing.load(file) for file in table.file])
+    pooled = AutoModel.from_pretrained(model)(
+        classifier.preprocessing.normalize(pixels)
+    ).pooler_output
+    for ours in (np.stack(table.embedding), classifier.embed(list(table.file))):
+        assert ours == pytest.approx(pooled.detach().numpy(), abs=1e-4)
+
+
+def test_an_explanation_shows_itself_in_a_notebook(tmp_path):
+    model = save_tiny("vit", tmp_path / "m", labels=["<b>", "<i>"])
+    explanation = Classifier.from_pretrained(model).explain(picture(), 0)
+    assert "&lt;b&gt;" in explanation._repr_html_() and "data:image/" in explanation._repr_html_()
+    assert Image.open(io.BytesIO(explanation._repr_png_())).size == (40, 36)

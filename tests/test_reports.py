@@ -10,6 +10,7 @@ from helpers import COLOURS, class_folders, picture, save_tiny
 from sklearn import metrics as reference
 
 from hf_vit import finetune
+from hf_vit.heads.task import SINGLE_LABEL
 from hf_vit.reports.metrics import score, wilson_interval
 
 
@@ -18,7 +19,7 @@ def test_metrics_match_scikit_learn():
     labels = chance.integers(3, size=300)
     probabilities = chance.dirichlet(np.ones(3), 300) * 0.7 + 0.3 * np.eye(3)[labels]
     ours, said = (
-        score(probabilities, np.eye(3, dtype=bool)[labels], list("abc"), False),
+        score(probabilities, np.eye(3, dtype=bool)[labels], list("abc"), SINGLE_LABEL),
         probabilities.argmax(1),
     )
     assert ours["accuracy"] == reference.accuracy_score(labels, said)
@@ -28,7 +29,7 @@ def test_metrics_match_scikit_learn():
     assert ours["auc"] == pytest.approx(
         reference.roc_auc_score(labels, probabilities, multi_class="ovr")
     )
-    tied = score(probabilities.round(1), np.eye(3, dtype=bool)[labels], list("abc"), False)
+    tied = score(probabilities.round(1), np.eye(3, dtype=bool)[labels], list("abc"), SINGLE_LABEL)
     assert tied["per_class"][0]["auc"] == pytest.approx(
         reference.roc_auc_score(labels == 0, probabilities.round(1)[:, 0])
     )
@@ -37,7 +38,7 @@ def test_metrics_match_scikit_learn():
 
 def test_one_answer_for_everything_is_called_out():
     ours = score(
-        np.tile([0.9, 0.1], (4, 1)), np.eye(2, dtype=bool)[[0, 0, 1, 1]], ["a", "b"], False
+        np.tile([0.9, 0.1], (4, 1)), np.eye(2, dtype=bool)[[0, 0, 1, 1]], ["a", "b"], SINGLE_LABEL
     )
     assert "one class" in ours["warnings"][0] and ours["ece"] == pytest.approx(0.4)
 

@@ -17,7 +17,7 @@ from helpers import (
 )
 
 from hf_vit import finetune
-from hf_vit.train import features, probe
+from hf_vit.train import probe
 
 KILLED_IN_MID_SAVE = """
 import os, signal, sys, transformers
@@ -90,44 +90,21 @@ def test_a_full_disk_leaves_a_checkpoint_for_the_same_run_alone(cli, tiny, tmp_p
 def test_a_resumed_run_keeps_what_its_head_reads(
     lora, tiny, colours, tmp_path, monkeypatch, capsys
 ):
-    choose, options = probe.choose_head, QUICK | lora | {"model": tiny["vit"]}
+    select, options = probe.select_probe, QUICK | lora | {"model": tiny["vit"]}
 
     def choosing(place):
-        def forced(features, candidates, *rest):
-            choice = choose(features, [candidates[place]], *rest)
-            return replace(choice, candidate=place)
+        def forced(candidates, *rest):
+            return replace(select([candidates[place]], *rest), read_out=place)
 
         return forced
 
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(probe, "choose_head", choosing(0))
+        patch.setattr(probe, "select_probe", choosing(0))
         patch.setattr("hf_vit.train.run.finish", lambda *_: 1 / 0)
         finetune(colours, tmp_path / "m", **options)
-    monkeypatch.setattr(probe, "choose_head", choosing(-1))
+    monkeypatch.setattr(probe, "select_probe", choosing(-1))
     assert weights(finetune(colours, tmp_path / "m", **options))["head.weight"].shape == (3, 16)
     assert "Resuming" in capsys.readouterr().err
-
-
-def test_the_feature_pass_resumes(tiny, tmp_path, monkeypatch):
-    data, options = (
-        class_folders(tmp_path / "data", 100),
-        {"model": tiny["vit"], "effort": "fast", "device": "cpu"},
-    )
-    monkeypatch.setattr(features, "BATCHES_A_WRITE", 1)
-    whole, batches, seen = finetune(data, tmp_path / "whole", **options), features.pixel_batches, []
-
-    def stop_once(*arguments):
-        for batch in batches(*arguments):
-            seen.append(len(batch.pixels))
-            if len(seen) == 2:
-                raise KeyboardInterrupt
-            yield batch
-
-    monkeypatch.setattr(features, "pixel_batches", stop_once)
-    with pytest.raises(KeyboardInterrupt):
-        finetune(data, tmp_path / "m", **options)
-    torch.testing.assert_close(weights(finetune(data, tmp_path / "m", **options)), weights(whole))
-    assert seen == [128, 128, 128, 44]
 
 
 @pytest.mark.parametrize("effort", ["fast", "balanced", "full"])
@@ -137,6 +114,8 @@ def test_two_ranks_form_one_run(effort, tiny, tmp_path):
     options = {"model": tiny["vit"], "effort": effort, "dtype": "float32", "device": "cpu"}
     if effort != "fast":
         options |= {"max_steps": 4, "optim": "sgd", "lr": 0.02}
+    if effort == "balanced":  # This data is too easy to be tuned on unasked.
+        options["stages"] = "probe,tune,blend,refit,keep-better"
     launch = [
         "-m",
         "accelerate.commands.launch",

@@ -22,13 +22,10 @@ from helpers import (
     weights,
 )
 from PIL import Image
-from sklearn.linear_model import LogisticRegression
 
 from hf_vit import Classifier, HfVitError, finetune
 from hf_vit.data.augment import DRAWS, Augmentation
 from hf_vit.data.preprocess import Preprocessing
-from hf_vit.train import head
-from hf_vit.train.head import Problem, Targets, calibrate
 from hf_vit.train.muon import Muon
 from hf_vit.train.recipe import resolve
 from hf_vit.train.tune import Supervised
@@ -49,7 +46,7 @@ def test_every_effort_learns(architecture, effort, device, tiny, colours, tmp_pa
         == "green"
     )
     kept = {each.name for each in (tmp_path / "m.run").glob("[!.]*")}
-    assert kept == {"data.json", "examples", "report.html", "trained.json"}
+    assert kept == {"data.json", "examples", "features", "report.html", "trained.json"}
     if effort != "balanced":
         learnt = {name for name, _ in load_model(out).encoder.named_parameters("encoder")}
         assert changed(tiny[architecture], out) == (learnt if effort == "full" else set())
@@ -73,8 +70,9 @@ def test_a_new_model_takes_its_sizes_from_flags(architecture, cli, colours, tmp_
         ("vt", 224, {}, 224),
         ("linformer", 224, {}, 224),
         ("vit", 96, {}, 96),
-        ("vit", 224, {"image_size": 224}, 224),
-        ("vit", 224, {"effort": "balanced"}, 224),
+        ("vit", 224, {"image_size": 224}, 160),
+        ("vit", 224, {"early_scale": 1}, 224),
+        ("vit", 224, {"effort": "balanced", "stages": "probe,tune"}, 224),
     ],
 )
 def test_full_starts_on_smaller_pictures(
@@ -165,7 +163,7 @@ def test_a_loss_that_is_not_finite_is_called_out(tiny, colours, tmp_path):
     wild = QUICK | {"model": tiny["vit"], "lr": 1e30}
     with pytest.raises(HfVitError, match="not finite"):
         finetune(colours, tmp_path / "full", **wild)
-    kept = finetune(colours, tmp_path / "kept", **wild | {"effort": "balanced"})
+    kept = finetune(colours, tmp_path / "kept", **wild | {"stages": "probe,tune,keep-better"})
     assert "not finite" in metrics(kept)["warnings"][0] and not changed(tiny["vit"], kept)
 
 
@@ -179,6 +177,8 @@ def test_a_loss_that_is_not_finite_is_called_out(tiny, colours, tmp_path):
         (["--depth", "3"], "fixed by the pretrained weights"),
         (["--window-size", "3"], "not a setting of a vit"),
         (["--effort", "fast", "--epochs", "3"], "no effect with --effort fast"),
+        (["--stages", "tune,probe"], "in that order"),
+        (["--stages", "probe,blend"], "needs the stage"),
         (["--push-to-hub"], "Use --push"),
         (["--lr", "-1"], "learning_rate must be"),
     ],
@@ -207,42 +207,6 @@ def test_a_recipe_as_people_type_it(tmp_path):
         recipe.write_text(text)
         with pytest.raises(HfVitError, match=cause):
             resolve(recipe, {})
-
-
-def test_the_head_is_logistic_regression():
-    chance = torch.Generator().manual_seed(0)
-    labels = torch.arange(200) % 4
-    inputs = torch.randn(200, 12, generator=chance) + torch.randn(4, 12, generator=chance)[labels]
-    problem = Problem(inputs, torch.arange(12), Targets(labels, torch.ones(200), 4))
-    ours = problem.head(problem.solve(torch.ones(1, 200), 1e-3, None, 200)[0])(inputs).softmax(1)
-    turned = problem.inputs[:, :-1].numpy()
-    theirs = (
-        LogisticRegression(C=1 / (1e-3 * 200), tol=1e-8).fit(turned, labels).predict_proba(turned)
-    )
-    assert ours.numpy() == pytest.approx(theirs, abs=0.01)
-
-
-def test_a_sample_of_many_classes_chooses_as_all_would(monkeypatch):
-    chance, labels = torch.Generator().manual_seed(0), torch.arange(480) % 60
-    features = torch.randn(480, 48, generator=chance)
-    features[:, 24:] += torch.randn(60, 24, generator=chance)[labels]
-    candidates, folds = [torch.arange(24), torch.arange(24, 48)], torch.arange(480) // 60 % 4
-    targets, accuracy = Targets(labels, torch.ones(480), 60), []
-    for compared in (15, 60):
-        monkeypatch.setattr(head, "CLASSES_COMPARED", compared)
-        choice = head.choose_head(features, candidates, targets, folds, "cpu")
-        assert choice.candidate == 1 and choice.logits.shape == (480, 60)
-        accuracy.append(targets.take(choice.held_out).right(choice.logits).float().mean())
-    assert accuracy[0] > accuracy[1] - 0.02 > 0.7
-
-
-def test_calibration_undoes_overconfidence():
-    chance = torch.Generator().manual_seed(0)
-    logits = 2 * torch.randn(5000, 3, generator=chance)
-    labels = torch.multinomial(logits.softmax(1), 1, generator=chance)[:, 0]
-    assert calibrate(4 * logits, Targets(labels, torch.ones(5000), 3))[0] == pytest.approx(
-        0.25, rel=0.07
-    )
 
 
 @pytest.mark.parametrize(("flips", "views"), [("none", 1), ("mirror", 2), ("all", 8)])
@@ -284,7 +248,7 @@ def test_a_resnets_new_modules_are_always_tuned(cli, colours, tmp_path):
 def test_workers_decode_from_a_zip_what_is_not_kept(tiny, colours, tmp_path, monkeypatch):
     archive = shutil.make_archive(tmp_path / "all", "zip", colours)
     kept = finetune(archive, tmp_path / "kept", model=tiny["vit"], **QUICK)
-    monkeypatch.setattr("hf_vit.data.kept.KEPT_BYTES", 10_000)
+    monkeypatch.setattr("hf_vit.data.cached.CACHE_BYTES", 10_000)
     read = finetune(archive, tmp_path / "b", model=tiny["vit"], dataloader_num_workers=2, **QUICK)
     torch.testing.assert_close(weights(read), weights(kept))
 

@@ -83,6 +83,14 @@ def _predict(parser: Parser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL)
     parser.add_argument("inputs", metavar="INPUT", nargs="+", type=Path, help=IMAGES)
     parser.output("FILE.csv", "by default, rows go to standard output")
+    parser.flag("--probabilities", "add a column for each class")
+    parser.add_argument("--top-k", type=int, default=1, metavar="K", help="add the runners-up")
+    parser.add_argument(
+        "--sort-into", type=Path, metavar="DIR", help="copy each image into a folder for its class"
+    )
+    parser.add_argument(
+        "--like", type=Path, metavar="FILE", help="follow a sample submission's ids and columns"
+    )
     style = parser.add_mutually_exclusive_group()
     style.add_argument("--kaggle", metavar="CLASS", help="write id,label with its probability")
     style.add_argument(
@@ -93,6 +101,13 @@ def _predict(parser: Parser) -> None:
         const=0,
         help="classify large images tile by tile; class maps go beside --out",
     )
+    parser.runtime_options()
+
+
+def _embed(parser: Parser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=f"{MODEL}; it needs no head")
+    parser.add_argument("inputs", metavar="INPUT", nargs="+", type=Path, help=IMAGES)
+    parser.output("FILE.parquet", "with the columns file and embedding", required=True)
     parser.runtime_options()
 
 
@@ -187,6 +202,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         ("train", lambda each: _train(each, argv), "fine-tune a classifier on your images"),
         ("inspect", _inspect, "show the classes, splits and faults of a data set"),
         ("predict", _predict, "classify images"),
+        ("embed", _embed, "write each image's features"),
         ("evaluate", _evaluate, "score a model and write a report"),
         ("explain", _explain, "draw the evidence for an answer"),
         ("convert", _convert, "save a checkpoint in our format"),

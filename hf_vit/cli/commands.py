@@ -16,6 +16,8 @@ from hf_vit.errors import HfVitError
 
 if TYPE_CHECKING:
     from hf_vit.inference.classifier import Classifier
+    from hf_vit.inference.inputs import Answers, Inputs
+    from hf_vit.inference.output import Table
 
 
 class Answer(NamedTuple):
@@ -30,10 +32,13 @@ def _catalog(args: Namespace, scaling: Scaling | None = None, needs_labels: bool
     return load_catalog(args.data, DataOptions(**options), scaling, needs_labels)
 
 
-def _classifier(args: Namespace) -> "Classifier":
+def _classifier(args: Namespace, needs_head: bool = True) -> "Classifier":
     from hf_vit.inference.classifier import Classifier
 
-    return Classifier.from_pretrained(args.model, device=args.device, dtype=args.dtype)
+    classifier = Classifier.from_pretrained(args.model, device=args.device, dtype=args.dtype)
+    if needs_head:
+        classifier.loaded.require_head()
+    return classifier
 
 
 def _scores(metrics: dict[str, Any]) -> list[str]:
@@ -83,29 +88,70 @@ def inspect(args: Namespace) -> Answer:
     return Answer(summary, describe(summary))
 
 
+def _inputs(args: Namespace, needs_head: bool = True) -> "Inputs":
+    from hf_vit.inference.inputs import Inputs
+
+    return Inputs(_classifier(args, needs_head), args.inputs)
+
+
+def _about(inputs: "Inputs", facts: dict[str, Any], text: str) -> Answer:
+    skipped = [each._asdict() for each in inputs.skipped]
+    return Answer(facts | {"skipped": skipped}, text, status=int(bool(skipped)))
+
+
+def _prediction_table(inputs: "Inputs", args: Namespace) -> "Table":
+    from hf_vit.inference import batch, sorting, submission
+
+    is_special = args.tile is not None or args.like or args.kaggle is not None
+    if is_special and (args.probabilities or args.top_k != 1 or args.sort_into):
+        raise HfVitError(
+            "--probabilities, --top-k and --sort-into do not go with --tile, --like or --kaggle."
+        )
+    if args.tile is not None:
+        if args.like:
+            raise HfVitError("--like does not go with --tile.")
+        return batch.tile_table(inputs, args.tile or None, args.out, args.overwrite)
+    if args.like:
+        return submission.table_like(inputs, args.like, args.kaggle)
+    if args.kaggle is not None:
+        return submission.kaggle_table(inputs, args.kaggle)
+    answers: Answers = inputs.answers()
+    if args.sort_into:
+        answers = sorting.sorted_into(inputs, answers, args.sort_into, args.overwrite)
+    return batch.prediction_table(inputs.classifier, answers, args.top_k, args.probabilities)
+
+
 def predict(args: Namespace) -> Answer:
-    from hf_vit.inference.batch import Predictions
     from hf_vit.inference.output import new_text_file, write_csv
 
-    job = Predictions(_classifier(args), args.inputs)
+    inputs = _inputs(args)
     if args.out:
-        job.check_out(args.out, args.overwrite)
-    if args.tile is not None:
-        columns, rows = job.tiles(args.tile or None, args.out, args.overwrite)
-    else:
-        columns, rows = job.plain() if args.kaggle is None else job.kaggle(args.kaggle)
+        inputs.check_table(args.out, args.overwrite, *filter(None, [args.like]))
+    columns, rows = _prediction_table(inputs, args)
     facts: dict[str, Any] = {"out": args.out and str(args.out)}
     if args.out:
         with new_text_file(args.out) as file:
             write_csv(file, columns, rows)
-            job.require_answers(args.out)
+            inputs.require_answers(args.out)
     elif args.json:
         facts["predictions"] = [dict(zip(columns, row, strict=True)) for row in rows]
     else:
         write_csv(sys.stdout, columns, rows)
-    facts |= {"images": job.answered, "skipped": [each._asdict() for each in job.skipped]}
-    text = f"Classified {job.answered:,} images into {args.out}" if args.out else ""
-    return Answer(facts, text, int(bool(job.skipped)))
+    text = f"Classified {inputs.answered:,} images into {args.out}" if args.out else ""
+    return _about(inputs, facts | {"images": inputs.answered}, text)
+
+
+def embed(args: Namespace) -> Answer:
+    from hf_vit.inference.batch import save_embeddings
+
+    if args.out.suffix != ".parquet":
+        raise HfVitError(f"Embeddings are written as Parquet. Use --out {args.out.stem}.parquet")
+    inputs = _inputs(args, needs_head=False)
+    inputs.check_table(args.out, args.overwrite)
+    save_embeddings(inputs, args.out)
+    width = inputs.classifier.loaded.model.config.pooled_size
+    text = f"Wrote {width:,} features for each of {inputs.answered:,} images to {args.out}"
+    return _about(inputs, {"out": str(args.out), "images": inputs.answered, "width": width}, text)
 
 
 def evaluate(args: Namespace) -> Answer:
@@ -123,16 +169,15 @@ def evaluate(args: Namespace) -> Answer:
 
 
 def explain(args: Namespace) -> Answer:
-    from hf_vit.inference.batch import Predictions
+    from hf_vit.inference.batch import save_overlays
 
-    job = Predictions(_classifier(args), args.inputs)
+    inputs = _inputs(args)
     options = {name: getattr(args, name) for name in ("label", "method", "block", "head", "point")}
-    drawn = job.overlays(args.out, args.overwrite, **options)
+    drawn = save_overlays(inputs, args.out, args.overwrite, **options)
     lines = [
         f"{each['file']}: {each['label']} {each['score']:.1%} → {each['out']}" for each in drawn
     ]
-    facts = {"overlays": drawn, "skipped": [each._asdict() for each in job.skipped]}
-    return Answer(facts, "\n".join(lines), int(bool(job.skipped)))
+    return _about(inputs, {"overlays": drawn}, "\n".join(lines))
 
 
 def convert(args: Namespace) -> Answer:

@@ -4,6 +4,7 @@ import os
 import sys
 import unicodedata
 from collections import Counter, defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -49,6 +50,15 @@ class Catalog:
     def multi_label(self) -> bool:
         return any(len(example.labels or ()) != 1 for example in self.examples)
 
+    def respell(self, spelling: dict[str, str]) -> None:
+        """`spelling` has names by their `class_key`."""
+        respelt = {
+            labels: tuple(spelling.get(class_key(label), label) for label in labels)
+            for labels in {example.labels or () for example in self.examples}
+        }
+        for example in self.examples:
+            example.labels = respelt[example.labels or ()]
+
     def require_labels(self, at_least: int) -> None:
         classes = self.classes("train") or self.classes()
         if len(classes) >= at_least:
@@ -65,13 +75,20 @@ class Catalog:
             cause += f" ({len(faults)} skipped: {file} {commonest})"
         raise HfVitError(f"{self.name} {cause}.\n{[*self.warnings, ACCEPTED_LAYOUTS][0]}")
 
-    def ensure_validation(self, share: float = VALIDATION_SHARE, seed: int = 0) -> None:
-        """Move some training images to validation, unless the data has its own."""
+    def ensure_validation(
+        self, share: float = VALIDATION_SHARE, seed: int = 0, seen: Collection[bytes] = ()
+    ) -> None:
+        """Move some training images to validation, unless the data has its own.
+
+        Those whose digests a model has `seen` stay.
+        """
         train = self.split("train")
         if train and not self.split("validation"):
             self.made_validation = True
             share = min(share, MAX_VALIDATION_IMAGES / len(train))
-            for example, held in zip(train, hold_out(train, share, seed), strict=True):
+            unseen = sum(example.digest not in seen for example in train)
+            share = min(0.5, share * len(train) / max(1, unseen))
+            for example, held in zip(train, hold_out(train, share, seed, seen), strict=True):
                 example.split = "validation" if held else "train"
 
 
@@ -151,8 +168,9 @@ def load_catalog(
     options: DataOptions | None = None,
     scaling: Scaling | None = None,
     needs_labels: bool = False,
+    plain: set[bytes] | None = None,
 ) -> Catalog:
-    """`scaling` is that of a model which is to read these images."""
+    """`scaling` is that of a model which will read the images. For `plain`, see `check_images`."""
     options, scaling = options or DataOptions(), scaling or Scaling()
     if channels := parse_channels(options.channels):
         if scaling.channels not in (None, channels):
@@ -163,7 +181,7 @@ def load_catalog(
     if needs_labels and layout.question:
         raise HfVitError(f"{name} has no labels that are clear. {layout.question}")
     to_check = [example for example in layout.examples if example.problem is None]
-    scaling = check_images(to_check, scaling)
+    scaling = check_images(to_check, scaling, set() if plain is None else plain)
     readable = [example for example in to_check if example.problem is None]
     # No labels can be an answer in a multi-label task, but not for a whole split.
     with_labels = {example.split for example in readable if example.labels}

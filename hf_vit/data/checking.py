@@ -1,6 +1,7 @@
 """The pass that decodes and hashes every image once, and settles how deep ones are scaled."""
 
 import hashlib
+from contextlib import suppress
 from functools import partial
 
 from hf_vit.console import progress
@@ -9,6 +10,9 @@ from hf_vit.data.images import UnreadableImage, decoding
 from hf_vit.data.own import OWN_OUTPUT, SOFTWARE
 from hf_vit.data.parallel import map_ahead
 from hf_vit.data.scaling import Extent, Scaling
+from hf_vit.errors import HfVitError
+
+DIGEST_BYTES = 16
 
 
 def digest_of(source: Source) -> bytes:
@@ -17,13 +21,20 @@ def digest_of(source: Source) -> bytes:
         digest = hashlib.sha256()
         while block := stream.read(2**16):
             digest.update(block)
-    return digest.digest()[:16]
+    return digest.digest()[:DIGEST_BYTES]
 
 
-def check_images(examples: list[Example], known: Scaling) -> Scaling:
-    """Fill in each example's digest, or its problem. A model's `known` scale is kept."""
-    checks = map_ahead(partial(_check, scaling=known), examples, 32)
+def check_images(examples: list[Example], known: Scaling, plain: set[bytes]) -> Scaling:
+    """Fill in each example's digest, or its problem. A model's `known` scale is kept.
+
+    `plain` has the digests of images that are known to be readable and to need no scaling. They
+    are not decoded again, and the others of that kind are added to it.
+    """
+    plain = set() if known.channels else plain
+    checks = map_ahead(partial(_check, scaling=known, plain=plain), examples, 32)
     extents = list(progress("Checking images", checks, len(examples)))
+    pairs = zip(examples, extents, strict=True)
+    plain.update(example.digest for example, extent in pairs if not (extent or example.problem))
     if known.bit_depth or known.ranges:
         return known
     deep = [(each, extent) for each, extent in zip(examples, extents, strict=True) if extent]
@@ -31,12 +42,16 @@ def check_images(examples: list[Example], known: Scaling) -> Scaling:
     scaling = Scaling.settle(learnt_from, known.channels)
     # An image that the scale would blank out is found now, and not in the middle of a run.
     bright = [example for example, extent in deep if scaling.clips(extent)]
-    for _ in map_ahead(partial(_check, scaling=scaling), bright):
+    for _ in map_ahead(partial(_check, scaling=scaling, plain=set()), bright):
         pass
     return scaling
 
 
-def _check(example: Example, scaling: Scaling) -> Extent | None:
+def _check(example: Example, scaling: Scaling, plain: set[bytes]) -> Extent | None:
+    with suppress(OSError, HfVitError):  # Decoding will say why.
+        example.digest = digest_of(example.source)
+    if example.digest in plain:
+        return None
     try:
         with decoding(example.source, scaling, min_side=1) as decoded:
             extent, software = decoded.extent, decoded.software
@@ -45,5 +60,4 @@ def _check(example: Example, scaling: Scaling) -> Extent | None:
         return None
     if software == SOFTWARE:
         example.problem = OWN_OUTPUT
-    example.digest = digest_of(example.source)
     return extent

@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 
 from hf_vit.data.examples import Example
 
@@ -39,11 +39,12 @@ def units(examples: Sequence[Example]) -> list[list[int]]:
 
 
 def _deal(
-    examples: Sequence[Example], folds: int, seed: int
+    examples: Sequence[Example], folds: int, seed: int, seen: Collection[bytes]
 ) -> Iterator[tuple[list[int], str, int]]:
     """Each unit, its rarest class and its fold, with every class spread as evenly as can be.
 
     A class with only one unit could never be both learnt and checked, so that unit is left out.
+    So is one with an image whose digest the model has `seen`.
     """
     shuffled = units(examples)
     random.Random(seed).shuffle(shuffled)
@@ -57,7 +58,7 @@ def _deal(
     totals = [0] * folds
     # Rare classes and large units are the hardest to place, so they go first.
     for n in sorted(range(len(shuffled)), key=lambda n: (units_of[rarest[n]], -len(shuffled[n]))):
-        if units_of[rarest[n]] == 1:
+        if units_of[rarest[n]] == 1 or any(examples[i].digest in seen for i in shuffled[n]):
             continue
         fold = min(zip(filled[rarest[n]], totals, range(folds), strict=True))[2]
         for label, count in contents[n].items():
@@ -66,17 +67,21 @@ def _deal(
         yield shuffled[n], rarest[n], fold
 
 
-def assign_folds(examples: Sequence[Example], folds: int, seed: int) -> list[int]:
+def assign_folds(
+    examples: Sequence[Example], folds: int, seed: int, seen: Collection[bytes] = ()
+) -> list[int]:
     assigned = [ALWAYS_TRAIN] * len(examples)
-    for unit, _, fold in _deal(examples, folds, seed):
+    for unit, _, fold in _deal(examples, folds, seed, seen):
         for index in unit:
             assigned[index] = fold
     return assigned
 
 
-def hold_out(examples: Sequence[Example], share: float, seed: int) -> list[bool]:
+def hold_out(
+    examples: Sequence[Example], share: float, seed: int, seen: Collection[bytes] = ()
+) -> list[bool]:
     """Which examples form a held-out part of about this share of each class."""
-    dealt = list(_deal(examples, max(2, round(1 / share)), seed))
+    dealt = list(_deal(examples, max(2, round(1 / share)), seed, seen))
     sizes: dict[str, Counter[int]] = defaultdict(Counter)
     for unit, label, fold in dealt:
         sizes[label][fold] += len(unit)

@@ -41,7 +41,7 @@ def csv_file(table: str, component: gr.File | gr.DownloadButton) -> str:
     return _cached(component, "predictions.csv", lambda f: f.write_text(table, "utf-8", "replace"))
 
 
-def _unwatched(items: Iterable[Any], total: int) -> Iterable[Any]:
+def _untracked(items: Iterable[Any], total: int) -> Iterable[Any]:
     return items
 
 
@@ -94,12 +94,12 @@ def add_endpoints(service: Service) -> None:
 
     def batch(images: list[str], model: str) -> Any:
         """A CSV for many images or zips, and the files that were skipped."""
-        result = service.batch(images, model, _unwatched, shown=0)
+        result = service.batch(images, model, _untracked, shown=0)
         return csv_file(result.table, download), [each._asdict() for each in result.skipped]
 
     def tiles(image: str, model: str, side: float | None = None) -> Any:
         """A large image's class map, and each class's share of the tiles."""
-        tiled = service.tiles(upload(image), model, side, _unwatched)
+        tiled = service.tiles(upload(image), model, side, _untracked)
         return png(tiled.figure()), {name: float(share) for name, _, share in tiled.legend()}
 
     endpoints: list[tuple[Callable[..., Any], list[Any], list[Any]]] = [

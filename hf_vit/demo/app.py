@@ -242,13 +242,13 @@ class Page:
 
 
 def _shown_on(bar: gr.Progress, unit: str) -> Callable[..., Any]:
-    def watch(items: Any, total: int) -> Any:
+    def track(items: Any, total: int) -> Any:
         for done, item in enumerate(items):
             if done % 8 == 0:
                 bar((done, total), unit=unit)
             yield item
 
-    return watch
+    return track
 
 
 def build_app(service: Service, examples: Sequence[str]) -> gr.Blocks:

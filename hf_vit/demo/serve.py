@@ -33,6 +33,7 @@ def load_models(models: Sequence[str | os.PathLike], **options: Any) -> dict[str
         name = os.path.basename(os.path.abspath(model))
         name = f"{name} ({place})" if name in classifiers else name
         classifiers[name] = Classifier.from_pretrained(model, **options)
+        classifiers[name].loaded.require_head()
     return classifiers
 
 

@@ -14,16 +14,17 @@ from hf_vit.data.files import File, Skipped
 from hf_vit.data.images import thumbnail
 from hf_vit.data.own import PREDICTION_COLUMNS
 from hf_vit.errors import HfVitError
-from hf_vit.inference.batch import Predictions, decide
+from hf_vit.inference.batch import decide
 from hf_vit.inference.classifier import Classifier, likeliest
 from hf_vit.inference.explain.explanation import Explanation
+from hf_vit.inference.inputs import Inputs
 from hf_vit.inference.output import write_csv
 from hf_vit.inference.tiles import TileMap, classify_tiles
 
 # One visitor must not keep the others waiting for long.
 MAX_BATCH_IMAGES, MAX_TILES, GALLERY_IMAGES = 2000, 2000, 120
 NO_IMAGE = "Add an image, or pick an example."
-Watch = Callable[..., Iterable[Any]]
+Track = Callable[..., Iterable[Any]]
 
 
 class BatchResult(NamedTuple):
@@ -80,15 +81,15 @@ class Service:
         return rows
 
     def batch(
-        self, paths: list[str] | None, model: str | None, watch: Watch, shown: int = GALLERY_IMAGES
+        self, paths: list[str] | None, model: str | None, track: Track, shown: int = GALLERY_IMAGES
     ) -> BatchResult:
         """The first `shown` images make the gallery."""
         classifier, uploads = self[model], [Path(upload(path).path) for path in paths or ()]
-        job = Predictions(classifier, uploads, lambda path: path.name)
+        job = Inputs(classifier, uploads, lambda path: path.name)
         if not uploads or len(job.files) > MAX_BATCH_IMAGES:
             raise HfVitError(f"Add from 1 to {MAX_BATCH_IMAGES:,} images, as files or in a zip.")
         rows, gallery = [], list[tuple[Image.Image, str]]()
-        for file, probabilities in watch(job.answers(), total=len(job.files)):
+        for file, probabilities in track(job.answers(), total=len(job.files)):
             label, confidence = decide(classifier, probabilities)
             rows.append((file.name, label, confidence))
             if len(gallery) < shown:
@@ -98,5 +99,5 @@ class Service:
         write_csv(table, PREDICTION_COLUMNS, rows)
         return BatchResult(table.getvalue(), gallery, len(rows), job.skipped)
 
-    def tiles(self, image: File, model: str | None, side: float | None, watch: Watch) -> TileMap:
-        return classify_tiles(self[model], image, int(side) if side else None, MAX_TILES, watch)
+    def tiles(self, image: File, model: str | None, side: float | None, track: Track) -> TileMap:
+        return classify_tiles(self[model], image, int(side) if side else None, MAX_TILES, track)

@@ -1,9 +1,6 @@
-"""Many files in; a CSV or pictures out. A file that cannot be read is named and stops nothing."""
+"""Many files in; a table or pictures out."""
 
-import os
-import re
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,139 +8,146 @@ from typing import Any
 import numpy as np
 
 from hf_vit.console import progress, say
-from hf_vit.data.files import File, Skipped, images_in
 from hf_vit.data.images import UnreadableImage
 from hf_vit.data.own import PREDICTION_COLUMNS
 from hf_vit.errors import HfVitError
-from hf_vit.inference.classifier import Classifier, decisions
-from hf_vit.inference.output import Id, check_free, save_png
+from hf_vit.inference.classifier import Classifier, likeliest
+from hf_vit.inference.inputs import Answers, Inputs, stem
+from hf_vit.inference.output import Table, save_png
 from hf_vit.inference.tiles import classify_tiles
+from hf_vit.weights.drafts import draft_file
 
-Table = tuple[Sequence[str], Iterable[Sequence[Any]]]
+DECIMALS = 6
+ROWS_A_GROUP = 4096  # of a Parquet file
+
+
+def chosen_labels(classifier: Classifier, probabilities: np.ndarray) -> list[str]:
+    return [classifier.labels[n] for n in np.flatnonzero(classifier.task.decide(probabilities))]
 
 
 def decide(classifier: Classifier, probabilities: np.ndarray) -> tuple[str, float]:
     """The label and its probability. Several are joined by `;`, with the least sure decision's."""
-    chosen = np.flatnonzero(decisions(probabilities, classifier.multi_label))
-    sure = probabilities.max()
-    if classifier.multi_label:
-        sure = np.maximum(probabilities, 1 - probabilities).min()
-    return ";".join(classifier.labels[n] for n in chosen), round(float(sure), 6)
+    confidence = float(classifier.task.confidence(probabilities))
+    return ";".join(chosen_labels(classifier, probabilities)), round(confidence, DECIMALS)
 
 
-def _stem(file: File) -> str:
-    return os.path.splitext(os.path.basename(file.name))[0]
+def class_columns(labels: Sequence[str], others: Sequence[str]) -> list[str]:
+    """Headings for the classes' probabilities that differ from each other and from the rest."""
+    if len({*labels, *others}) == len(labels) + len(others):
+        return list(labels)
+    return [f"{label} ({index})" for index, label in enumerate(labels)]
 
 
-class Predictions:
-    def __init__(
-        self, classifier: Classifier, inputs: Iterable[Path], show: Callable[[Path], str] = str
-    ) -> None:
-        """`show` gives the name that an input has in the results."""
-        self.classifier, self.files, self.skipped = classifier, list[File](), list[Skipped]()
-        self.inputs = list(inputs)
-        for path in self.inputs:
-            files, faults = images_in(path, show(path))
-            self.files += files
-            for fault in faults:
-                self._skip(UnreadableImage(*fault))
-        self._found = len(self.files) + len(self.skipped)
+def prediction_table(
+    classifier: Classifier, answers: Answers, top_k: int = 1, all_classes: bool = False
+) -> Table:
+    if top_k < 1:
+        raise HfVitError("--top-k must be at least 1.")
+    top_k = min(top_k, len(classifier.labels))
+    # With several labels an image, `label` has all that apply, so the ranking starts from 1.
+    ranks = range(2 if classifier.task.is_exclusive or top_k == 1 else 1, top_k + 1)
+    columns = [*PREDICTION_COLUMNS]
+    for rank in ranks:
+        columns += [f"label_{rank}", f"confidence_{rank}"]
+    columns += class_columns(classifier.labels, columns) if all_classes else []
 
-    @property
-    def answered(self) -> int:
-        return self._found - len(self.skipped)
+    def rows() -> Iterator[list[Any]]:
+        for file, probabilities in answers:
+            row: list[Any] = [file.name, *decide(classifier, probabilities)]
+            for index in likeliest(probabilities, top_k)[ranks.start - 1 :] if ranks else ():
+                row += [classifier.labels[index], round(float(probabilities[index]), DECIMALS)]
+            yield row + (
+                probabilities.astype(float).round(DECIMALS).tolist() if all_classes else []
+            )
 
-    def _skip(self, error: UnreadableImage) -> None:
-        self.skipped.append(Skipped(error.name, error.reason))
-        say(f"Skipped {error}")
+    return columns, rows()
 
-    def answers(self) -> Iterator[tuple[File, np.ndarray]]:
-        results = progress("Classifying", self.classifier.stream(self.files), len(self.files))
-        for file, result in zip(self.files, results, strict=True):
-            if result.error:
-                self._skip(result.error)
-            elif result.probabilities is not None:
-                yield file, result.probabilities
 
-    def plain(self) -> Table:
-        rows = ((file.name, *decide(self.classifier, row)) for file, row in self.answers())
-        return PREDICTION_COLUMNS, rows
+def _picture_names(inputs: Inputs, folder: Path, prefix: str) -> list[Path]:
+    """A PNG's name for each file, numbered where two would be the same."""
+    taken, names = set(), []
+    for place, file in enumerate(inputs.files):
+        name = prefix + stem(file)
+        while name.casefold() in taken:
+            name = f"{name}-{place + 1}"
+        taken.add(name.casefold())
+        names.append(folder / f"{name}.png")
+    return names
 
-    def kaggle(self, label: str) -> Table:
-        """Ids are file names without the extension, in the order of their numbers."""
-        index = self.classifier.label_id(label)
-        for commonest, count in Counter(map(_stem, self.files)).most_common(1):
-            if count > 1:
-                raise HfVitError(
-                    f"{count} images have the id {commonest!r}. Name only the test images."
-                )
-        self.files.sort(key=lambda file: re.sub(r"\d+", lambda n: n[0].zfill(20), _stem(file)))
-        rows = ((Id(_stem(file)), float(str(row[index]))) for file, row in self.answers())
-        return ("id", "label"), rows
 
-    def _pictures(self, folder: Path, prefix: str, overwrite: bool) -> list[Path]:
-        """A PNG's name for each file, numbered where two would be the same."""
-        taken, names = set(), []
-        for place, file in enumerate(self.files):
-            stem = prefix + _stem(file)
-            while stem.casefold() in taken:
-                stem = f"{stem}-{place + 1}"
-            taken.add(stem.casefold())
-            names.append(folder / f"{stem}.png")
-        return self._checked(names, overwrite)
+def tile_table(inputs: Inputs, side: int | None, table: Path | None, overwrite: bool) -> Table:
+    """A row for each tile. Each picture's class map is drawn beside `table`."""
+    maps = _picture_names(inputs, table.parent, f"{table.stem}-") if table else []
+    inputs.check_outputs(maps, overwrite)
 
-    def _checked(self, outputs: list[Path], overwrite: bool) -> list[Path]:
-        model_files = self.classifier.folder.iterdir() if self.classifier.folder else ()
-        check_free(outputs, [*self.inputs, *model_files, *{f.path for f in self.files}], overwrite)
-        return outputs
-
-    def check_out(self, out: Path, overwrite: bool) -> None:
-        """A mistyped input must not cost the user an earlier table."""
-        self._checked([out], overwrite)
-        absent = [path for path in self.inputs if not path.exists()]
-        if absent and out.exists():
-            raise HfVitError(f"{absent[0]} does not exist, so {out} is left as it is.")
-
-    def require_answers(self, out: Path) -> None:
-        if not self.answered:
-            raise HfVitError(f"No image could be read, so {out} was not written.")
-
-    def tiles(self, side: int | None, table: Path | None, overwrite: bool) -> Table:
-        """A row for each tile. Each picture's class map is drawn beside `table`."""
-        maps = table and self._pictures(table.parent, f"{table.stem}-", overwrite)
-
-        def rows() -> Iterator[Sequence[Any]]:
-            for place, file in enumerate(self.files):
-                watch = partial(progress, _stem(file), unit="tile")
-                try:
-                    tiles = classify_tiles(self.classifier, file, side, watch=watch)
-                except UnreadableImage as error:
-                    self._skip(error)
-                    continue
-                if maps:
-                    save_png(tiles.figure(), maps[place])
-                    say(f"Class map: {maps[place]}")
-                for box, row in zip(tiles.boxes, tiles.probabilities, strict=True):
-                    yield file.name, *decide(self.classifier, row), *box
-
-        return (*PREDICTION_COLUMNS, "left", "top", "right", "bottom"), rows()
-
-    def overlays(self, out: Path, overwrite: bool, **options: Any) -> list[dict[str, Any]]:
-        """`out` is a folder or, for one image, a PNG. `options` are those of `explain`."""
-        if out.suffix.lower() != ".png":
-            pictures = self._pictures(out, "", overwrite)
-        elif len(self.files) == 1:
-            pictures = self._checked([out], overwrite)
-        else:
-            raise HfVitError(f"{len(self.files)} images need a folder as --out, not {out}.")
-        drawn = []
-        for file, picture in zip(progress("Explaining", self.files), pictures, strict=True):
+    def rows() -> Iterator[Sequence[Any]]:
+        for place, file in enumerate(inputs.files):
+            track = partial(progress, stem(file), unit="tile")
             try:
-                explanation = self.classifier.explain(file, **options)
+                tiles = classify_tiles(inputs.classifier, file, side, track=track)
             except UnreadableImage as error:
-                self._skip(error)
+                inputs.skip(error)
                 continue
-            save_png(explanation.overlay(), picture)
-            answer = {"label": explanation.label, "score": explanation.score}
-            drawn.append({"file": file.name, **answer, "out": str(picture)})
-        return drawn
+            inputs.answered += 1
+            if maps:
+                save_png(tiles.figure(), maps[place])
+                say(f"Class map: {maps[place]}")
+            for box, probabilities in zip(tiles.boxes, tiles.probabilities, strict=True):
+                yield file.name, *decide(inputs.classifier, probabilities), *box
+
+    return (*PREDICTION_COLUMNS, "left", "top", "right", "bottom"), rows()
+
+
+def save_overlays(
+    inputs: Inputs, out: Path, overwrite: bool, **options: Any
+) -> list[dict[str, Any]]:
+    """`out` is a folder or, for one image, a PNG. `options` are those of `explain`."""
+    if out.suffix.lower() != ".png":
+        pictures = _picture_names(inputs, out, "")
+    elif len(inputs.files) == 1:
+        pictures = [out]
+    else:
+        raise HfVitError(f"{len(inputs.files)} images need a folder as --out, not {out}.")
+    inputs.check_outputs(pictures, overwrite)
+    drawn = []
+    for file, picture in zip(progress("Explaining", inputs.files), pictures, strict=True):
+        try:
+            explanation = inputs.classifier.explain(file, **options)
+        except UnreadableImage as error:
+            inputs.skip(error)
+            continue
+        save_png(explanation.overlay(), picture)
+        answer = {"label": explanation.label, "score": explanation.score}
+        drawn.append({"file": file.name, **answer, "out": str(picture)})
+    return drawn
+
+
+def save_embeddings(inputs: Inputs, out: Path) -> None:
+    """As Parquet, in flat memory."""
+    import pyarrow as pa
+    from pyarrow.parquet import ParquetWriter
+
+    embedder, width = inputs.classifier.embedder, inputs.classifier.loaded.model.config.pooled_size
+    schema = pa.schema({"file": pa.string(), "embedding": pa.list_(pa.float32(), width)})
+    pending, total = list[Any](), len(inputs.files)
+    with draft_file(out) as draft, progress("Embedding", total=total) as bar:
+        with ParquetWriter(draft, schema) as writer:
+            for files, errors, pixels in embedder.batches(inputs.files):
+                for error in filter(None, errors):
+                    inputs.skip(error)
+                names = [_as_utf8(f) for f, error in zip(files, errors, strict=True) if not error]
+                if names:
+                    values = pa.FixedSizeListArray.from_arrays(
+                        embedder.embed(pixels).ravel(), width
+                    )
+                    pending.append(pa.record_batch([names, values], schema=schema))
+                inputs.answered += len(names)
+                bar.update(len(files))
+                if pending and (sum(map(len, pending)) >= ROWS_A_GROUP or bar.done == total):
+                    writer.write_table(pa.Table.from_batches(pending))
+                    pending.clear()
+        inputs.require_answers(out)
+
+
+def _as_utf8(file: Any) -> str:
+    return file.name.encode(errors="replace").decode()

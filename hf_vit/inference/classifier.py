@@ -14,22 +14,18 @@ from torch import Tensor
 from hf_vit.data.images import ImageInput, UnreadableImage, is_one_image, name_of
 from hf_vit.data.names import class_key
 from hf_vit.errors import HfVitError
+from hf_vit.features.embedder import Embedder
+from hf_vit.features.runtime import Runtime, within_memory
+from hf_vit.heads.task import task_of
 from hf_vit.inference.explain import attention, evidence
 from hf_vit.inference.explain.explanation import Explanation
 from hf_vit.inference.optimized.cascade import load_cascade
-from hf_vit.inference.runtime import Runtime, pixel_batches, within_memory
+from hf_vit.models.base import ImageClassifier
 from hf_vit.weights.load import Loaded, load_model
 
 Images: TypeAlias = Any  # one `ImageInput`, or an iterable of them
 
 METHODS = ("evidence", "rollout", "attention")
-
-
-def decisions(scores: np.ndarray, multi_label: bool, even: float = 0.5) -> np.ndarray:
-    """The classes answered, as booleans [..., classes]. For logits, the odds are `even` at 0."""
-    if multi_label:
-        return scores >= even
-    return scores.argmax(-1)[..., None] == np.arange(scores.shape[-1])
 
 
 def likeliest(probabilities: np.ndarray, count: int) -> np.ndarray:
@@ -47,7 +43,7 @@ class Result(NamedTuple):
 
 
 class Classifier:
-    """Safe to share between threads.
+    """An embedder and a head. It owns its weights, and is safe to share between threads.
 
     Args:
         device: By default a GPU, if there is one.
@@ -64,19 +60,20 @@ class Classifier:
         compile: bool = False,
         optimized: bool = True,
     ) -> None:
-        self.runtime = Runtime.choose(device, dtype)
-        self.model = loaded.require_head().eval().requires_grad_(False).to(self.runtime.device)
-        self.preprocessing, self.folder = loaded.preprocessing, loaded.folder
-        self.is_ours = loaded.is_ours
+        self.runtime, self.preprocessing = Runtime.choose(device, dtype), loaded.preprocessing
+        self.loaded, self.folder = loaded, loaded.folder
+        self.task, self.labels = task_of(loaded.model.config), list[str]()
+        loaded.model.eval().requires_grad_(False).to(self.runtime.device)
         self._cascade = None
-        if optimized and self.folder:
-            self._cascade = load_cascade(self.folder, self.model, self.preprocessing, self.runtime)
-        self.runtime.place(self.model.encoder)
-        names = self.model.config.id2label
-        self.labels: list[str] = [str(names[index]) for index in range(len(names))]
-        self._forward: Callable[..., Any] = self.model
-        if compile:
-            self._forward = torch.compile(self.model)
+        self._forward: Callable[..., Any] = torch.compile(loaded.model) if compile else loaded.model
+        if isinstance(loaded.model, ImageClassifier):
+            names = loaded.model.config.id2label
+            self.labels = [str(names[index]) for index in range(len(names))]
+            if optimized and self.folder:
+                self._cascade = load_cascade(
+                    self.folder, loaded.model, self.preprocessing, self.runtime
+                )
+        self.embedder = Embedder(loaded.encoder, self.preprocessing, self.runtime)
 
     @classmethod
     def from_pretrained(cls, model: str | os.PathLike, **options: Any) -> Self:
@@ -84,8 +81,9 @@ class Classifier:
         return cls(load_model(model), **options)
 
     @property
-    def multi_label(self) -> bool:
-        return self.model.multi_label
+    def model(self) -> ImageClassifier:
+        """Raises for a checkpoint with no head, which can only `embed`."""
+        return self.loaded.require_head()
 
     @cached_property
     def _spellings(self) -> list[dict[str, set[int]]]:
@@ -118,7 +116,8 @@ class Classifier:
 
     def logits(self, pixels: Tensor) -> Tensor:
         """For a uint8 batch from `preprocessing.fit`, on the model's device."""
-        with torch.inference_mode(), self.runtime.autocast():
+        self.loaded.require_head()
+        with torch.inference_mode(), self.embedder.running():
             return within_memory(self._cascade or self._plain_logits, pixels)
 
     def _plain_logits(self, pixels: Tensor) -> Tensor:
@@ -130,12 +129,11 @@ class Classifier:
             raise HfVitError(
                 "The model's outputs are not finite. Try --dtype float32, or train anew."
             )
-        return (logits.sigmoid() if self.multi_label else logits.softmax(-1)).cpu().numpy()
+        return self.task.probabilities(logits).cpu().numpy()
 
     def stream(self, images: Iterable[ImageInput]) -> Iterator[Result]:
         """Results in order, in flat memory. An unreadable image is reported and stops nothing."""
-        size = self.runtime.batch_size(self.preprocessing)
-        for sources, errors, pixels in pixel_batches(images, self.preprocessing, size):
+        for sources, errors, pixels in self.embedder.batches(images):
             rows = iter(
                 self.activate(self.logits(self.runtime.send(pixels))) if len(pixels) else ()
             )
@@ -150,7 +148,14 @@ class Classifier:
 
     def probabilities(self, images: Images) -> np.ndarray:
         """[images, classes]. An unreadable image raises; use `stream` to carry on past it."""
-        return np.fromiter(self._rows(images), np.dtype((np.float32, (len(self.labels),))))
+        classes = self.model.config.num_labels
+        return np.fromiter(self._rows(images), np.dtype((np.float32, (classes,))))
+
+    def embed(self, images: Images) -> np.ndarray:
+        """[images, width]: what the head reads or, with no head, the encoder's pooled output."""
+        batches = self.embedder.batches([images] if is_one_image(images) else images)
+        nothing = np.zeros((0, self.loaded.model.config.pooled_size), np.float32)
+        return np.concatenate([nothing, *(self.embedder.embed(batch.whole()) for batch in batches)])
 
     def predict(self, images: Images, top_k: int = 5) -> list[Any]:
         """As `pipeline` answers: a list of `label` and `score` for each image, best first."""
@@ -189,7 +194,7 @@ class Classifier:
         target = None if label is None else self.label_id(label)
         decoded = self.preprocessing.decode(image)
         box = self.preprocessing.seen_box(*decoded.image.size)
-        with torch.inference_mode(False), self.runtime.autocast():
+        with torch.inference_mode(False), self.embedder.running():
             pixels = self.preprocessing.fit(decoded.image)[None].to(self.runtime.device)
             pixels = self.preprocessing.normalize(pixels)
             if method == "evidence":

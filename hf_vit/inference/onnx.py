@@ -69,6 +69,6 @@ def export_onnx(model: str | os.PathLike, out: Path, overwrite: bool = False) ->
         write_json(folder / PROCESSOR_FILE, preprocessing.to_processor())
         write_json(
             folder / LABELS_FILE,
-            {"labels": classifier.labels, "multi_label": classifier.multi_label},
+            {"labels": classifier.labels, "multi_label": not classifier.task.is_exclusive},
         )
     return worst

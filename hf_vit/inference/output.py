@@ -19,6 +19,8 @@ from hf_vit.errors import HfVitError
 from hf_vit.weights.drafts import draft_file
 from hf_vit.weights.folder import check_not_published
 
+Table = tuple[Sequence[str], Iterable[Sequence[Any]]]  # headings and rows
+
 _PNG_HEADER_BYTES = 33  # the signature and IHDR, which must come first
 _FORMULA = re.compile(r"(?![+-]?\d+(\.\d+)?$)\s*[=+\-@]|[\t\r]")
 

@@ -71,7 +71,7 @@ def classify_tiles(
     source: ImageInput,
     side: int | None = None,
     limit: int = MAX_TILES,
-    watch: Callable[..., Iterable[Any]] = lambda items, total: items,
+    track: Callable[..., Iterable[Any]] = lambda items, total: items,
 ) -> TileMap:
     """Tiles of `side` pixels, by default the model's own size. Those at the edges overlap."""
     side = classifier.preprocessing.size[0] if side is None else side
@@ -88,5 +88,5 @@ def classify_tiles(
         (left, top, min(left + side, image.width), min(top + side, image.height))
         for top, left in product(tops, lefts)
     ]
-    tiles = watch(map(image.crop, boxes), total=len(boxes))
+    tiles = track(map(image.crop, boxes), total=len(boxes))
     return TileMap(image, boxes, classifier.probabilities(tiles), classifier.labels)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import wrap_torch_function
 
-from .fast import CPU_HAS_BF16, eager_cpu, needs_grad
+from .fast import CPU_HAS_BF16, eager_cpu, needs_grad, private
 
 # Up to this many scores a head, all are computed at once and kept for the backward pass.
 _SHORT = 400 * 400
@@ -74,6 +74,13 @@ def _slices(query: Tensor, key: Tensor) -> Iterator[tuple[slice, slice]]:
         yield slice(head, head + heads), slice(row, row + rows)
 
 
+def _softmax_gradient(grad: Tensor, weights: Tensor) -> Tensor:
+    if fused := private("_softmax_backward_data"):
+        return fused(grad, weights, -1, weights.dtype)
+    mean = (grad.float() * weights).sum(-1, keepdim=True)
+    return (weights * (grad - mean)).to(weights.dtype)
+
+
 class _Sliced(torch.autograd.Function):
     """The backward pass computes each slice's weights again."""
 
@@ -96,7 +103,7 @@ class _Sliced(torch.autograd.Function):
             for_value[heads] += grad[heads, rows].mT @ weights
             if any(ctx.needs_input_grad[:2]):
                 for_weights = grad[heads, rows] @ value[heads].mT
-                for_scores = torch._softmax_backward_data(for_weights, weights, -1, weights.dtype)
+                for_scores = _softmax_gradient(for_weights, weights)
                 for_query[heads, rows] = for_scores @ key[heads]
                 for_key[heads] += query[heads, rows].mT @ for_scores
         return for_query, for_key.to(key.dtype).mT, for_value.to(value.dtype).mT

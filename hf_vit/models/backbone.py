@@ -39,8 +39,8 @@ class Backbone(BackboneMixin, BaseModel):
             if stage in self.out_features:
                 grid = grids[max(0, block)]
                 norm = self.norms[stage] if self.own_norms else self.encoder.norm
-                cells = norm(encoded.hidden_states[block + 1][:, grid.prefix :])
-                maps.append(cells.mT.unflatten(2, grid[:2]).contiguous())
+                cells = norm(grid.split(encoded.hidden_states[block + 1]).patches)
+                maps.append(cells.mT.unflatten(2, grid.shape).contiguous())
         if output_hidden_states is None:
             output_hidden_states = self.config.output_hidden_states
         states = encoded.hidden_states if output_hidden_states else None

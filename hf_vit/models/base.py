@@ -1,7 +1,7 @@
 """The encoder loop, the pooling, the head and the loss, for every architecture."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,12 +11,32 @@ from transformers import initialization as init
 from transformers.modeling_outputs import BaseModelOutputWithPooling, ImageClassifierOutput
 from transformers.utils import can_return_tuple
 
-from .config import BaseConfig
+from .config import LAST_BLOCK, BaseConfig, Part
 from .fast import slice_size, with_stock_rounding
-from .layers import Grid, Residual
+from .layers import Context, Grid, Residual
 
-# A block's number, its tokens and the patches in each (None while all have one), to fewer of both.
-Merge = Callable[[int, Tensor, Tensor | None], tuple[Tensor, Tensor | None]]
+# A block's number, its grid, its tokens and the patches in each (None while all have one), to
+# fewer tokens and their patches.
+Merge = Callable[[int, Grid, Tensor, Tensor | None], tuple[Tensor, Tensor | None]]
+EMBEDDINGS = -1  # as `gradients_from`
+
+
+class Request(NamedTuple):
+    """What a pass through the encoder is to give."""
+
+    parts: Sequence[Part]
+    tokens: bool = False  # all of the last block's
+    attentions: bool = False
+    hidden_states: bool = False
+    gradients_from: int | None = None
+    merge: Merge | None = None
+
+
+class Encoded(NamedTuple):
+    parts: dict[Part, Tensor]  # each fp32 [batch, width]
+    tokens: Tensor  # normalized; only the class tokens, if no others were needed
+    hidden_states: tuple[Any, ...] | None = None
+    attentions: tuple[Any, ...] | None = None
 
 
 class BaseModel(PreTrainedModel):
@@ -70,9 +90,9 @@ class Encoder(BaseModel):
         """Carry tokens from `grid` to the coarser one of block `index`."""
         raise NotImplementedError
 
-    def context(self, index: int, grid: Grid) -> Any:
+    def context(self, index: int, grid: Grid) -> Context:
         """What the attention of block `index` needs besides its tokens."""
-        return None
+        return Context(grid)
 
     def groups(self, index: int, grid: Grid) -> Tensor:
         """A number for each token of block `index`. Only tokens with the same number meet."""
@@ -90,58 +110,65 @@ class Encoder(BaseModel):
             return int(index) + 1
         return len(self.blocks) if owner in ("norm", "pooler") else 0
 
-    def _pool(self, tokens: Tensor, grid: Grid, sizes: Tensor | None) -> list[Tensor]:
-        def mean() -> Tensor:
-            patches = (tokens.float() if sizes is None else tokens * sizes)[:, grid.prefix :]
-            return patches.sum(1) / (grid.tokens - grid.prefix)
+    def encode(self, pixels: Tensor, request: Request) -> Encoded:
+        """The one pass through the blocks, for [batch, channels, height, width] of any size."""
+        if pixels.ndim != 4 or pixels.shape[1] != self.config.num_channels:
+            raise ValueError(
+                f"pixel_values must be [batch, {self.config.num_channels}, height, width], "
+                f"not {list(pixels.shape)}."
+            )
+        grids = self.grids(*pixels.shape[-2:])
+        size = slice_size(pixels, grids[0].tokens * self.config.block_widths[0])
+        if size is None or self.training or request.attentions or request.hidden_states:
+            return self._run_blocks(pixels, grids, request)
+        slices = [self._run_blocks(each, grids, request) for each in pixels.split(size)]
+        parts = {part: torch.cat([each.parts[part] for each in slices]) for part in request.parts}
+        return Encoded(parts, torch.cat([each.tokens for each in slices]))
 
-        return [
-            tokens[:, : grid.prefix].float().mean(1) if part == "class" else mean()
-            for part in self.config.pooling.split("+")
-        ]
-
-    def _encode(
-        self,
-        pixels: Tensor,
-        grids: list[Grid],
-        pooled_only: bool,
-        merge: Merge | None,
-        attentions: bool = False,
-        states: bool = False,
-        gradients_from: int | None = None,
-    ) -> dict[str, Any]:
+    def _run_blocks(self, pixels: Tensor, grids: list[Grid], request: Request) -> Encoded:
         tokens = F.dropout(self.embed(pixels, grids[0]), self.config.dropout, self.training)
-        if gradients_from == -1:
+        if request.gradients_from == EMBEDDINGS:
             tokens = tokens.detach().requires_grad_()
-        hidden_states, all_weights, pooled = [tokens], [], []
-        sizes = None
-        skips = pooled_only and self.config.pooling == "class" and not (attentions or states)
+        hidden_states, attentions = [tokens], []
+        parts: dict[Part, Tensor] = {}
+        sizes = None  # [batch, tokens, 1]: the patches in each token, once any have merged
+        reads_patches = Part(LAST_BLOCK, "mean") in request.parts
+        needs_all = reads_patches or request.tokens or request.attentions or request.hidden_states
         for index, (block, grid) in enumerate(zip(self.blocks, grids, strict=True)):
             if index and grid != grids[index - 1]:
                 tokens = self.regrid(index, tokens, grids[index - 1])
-            first_only = skips and index == len(grids) - 1
-            if merge is not None:
-                tokens, sizes = merge(index, tokens, sizes)
-            # A token that stands for n patches draws attention as n keys would.
-            context = self.context(index, grid) if sizes is None else sizes.log().mT[:, None]
-            tokens, weights = block(tokens, context, attentions, first_only)
-            if index == gradients_from:
+            if request.merge is not None:
+                tokens, sizes = request.merge(index, grid, tokens, sizes)
+            context = self.context(index, grid)
+            if sizes is not None:  # A token that stands for n patches draws attention as n would.
+                context = Context(grid, bias=sizes.log().mT[:, None])
+            class_only = index == len(grids) - 1 and not needs_all
+            tokens, weights = block(tokens, context, request.attentions, class_only)
+            if index == request.gradients_from:
                 tokens = tokens.detach().requires_grad_()
-            all_weights.append(weights)
-            if states:
+            attentions.append(weights)
+            if request.hidden_states:
                 hidden_states.append(tokens)
-            if index in self.config.extra_pooled_blocks:
-                pooled += self._pool(F.layer_norm(tokens, tokens.shape[-1:]), grid, sizes)
+            if wanted := [part for part in request.parts if part.block == index]:
+                normalized = F.layer_norm(tokens, tokens.shape[-1:])
+                parts.update({part: _pool(part, normalized, grid, sizes) for part in wanted})
         tokens = self.norm(tokens)
-        features = torch.cat(pooled + self._pool(tokens, grids[-1], sizes), dim=1)
+        for part in request.parts:
+            if part.block == LAST_BLOCK:
+                parts[part] = _pool(part, tokens, grids[-1], sizes)
+        return Encoded(
+            parts,
+            tokens,
+            tuple(hidden_states) if request.hidden_states else None,
+            tuple(attentions) if request.attentions else None,
+        )
+
+    def pooled(self, encoded: Encoded) -> Tensor:
+        """What the head reads: the config's read-out, side by side."""
+        features = torch.cat([encoded.parts[part] for part in self.config.read_out], dim=1)
         if self.pooler is not None:
-            features = self.pooler(features.to(tokens.dtype)).tanh()
-        return {
-            "last_hidden_state": tokens,
-            "pooler_output": features if pooled_only else features.to(tokens.dtype),
-            "hidden_states": tuple(hidden_states) if states else None,
-            "attentions": tuple(all_weights) if attentions else None,
-        }
+            features = self.pooler(features.to(encoded.tokens.dtype)).tanh()
+        return features
 
     @can_return_tuple
     def forward(
@@ -160,49 +187,58 @@ class Encoder(BaseModel):
             output_attentions: Return each block's attention weights.
             output_hidden_states: Return the embeddings and each block's output.
             pooled_only: Skip work that `pooler_output` does not depend on, and leave it in fp32.
-            gradients_from: Start the autograd graph at this block's output, even if frozen; at -1,
-                the embeddings.
+            gradients_from: Start the autograd graph at this block's output, even if frozen; at
+                EMBEDDINGS, before the first.
             merge: Called before each block to shorten the tokens, if `can_merge`.
         """
-        if pixel_values.ndim != 4 or pixel_values.shape[1] != self.config.num_channels:
-            raise ValueError(
-                f"pixel_values must be [batch, {self.config.num_channels}, height, width], "
-                f"not {list(pixel_values.shape)}."
-            )
-        attentions, states = output_attentions, output_hidden_states
-        attentions = self.config.output_attentions if attentions is None else attentions
-        states = self.config.output_hidden_states if states is None else states
-        grids = self.grids(*pixel_values.shape[-2:])
-        size = slice_size(pixel_values, grids[0].tokens * self.config.block_widths[0])
+        config = self.config
+        request = Request(
+            config.read_out,
+            tokens=not pooled_only,
+            attentions=config.output_attentions if output_attentions is None else output_attentions,
+            hidden_states=(
+                config.output_hidden_states
+                if output_hidden_states is None
+                else output_hidden_states
+            ),
+            gradients_from=gradients_from,
+            merge=merge,
+        )
+        if config.stock_rounding and not pooled_only:
+            encoded = with_stock_rounding(lambda: self.encode(pixel_values, request))
+        else:
+            encoded = self.encode(pixel_values, request)
+        features = self.pooled(encoded)
+        return BaseModelOutputWithPooling(
+            last_hidden_state=encoded.tokens,
+            pooler_output=features if pooled_only else features.to(encoded.tokens.dtype),
+            hidden_states=encoded.hidden_states,
+            attentions=encoded.attentions,
+        )
 
-        def run() -> dict[str, Any]:
-            if size is None or self.training or attentions or states:
-                return self._encode(
-                    pixel_values, grids, pooled_only, merge, attentions, states, gradients_from
-                )
-            slices = pixel_values.split(size)
-            parts = [self._encode(part, grids, pooled_only, merge) for part in slices]
-            names = ("last_hidden_state", "pooler_output")
-            return {name: torch.cat([part[name] for part in parts]) for name in names}
 
-        stock = self.config.stock_rounding and not pooled_only
-        return BaseModelOutputWithPooling(**(with_stock_rounding(run) if stock else run()))
+def _pool(part: Part, tokens: Tensor, grid: Grid, sizes: Tensor | None) -> Tensor:
+    if part.pooling == "class":
+        return grid.split(tokens).classes.float().mean(1)
+    weighted = tokens.float() if sizes is None else tokens * sizes
+    return grid.split(weighted).patches.sum(1) / grid.patches
 
 
-def classification_loss(
-    logits: Tensor, labels: Tensor, multi_label: bool, weights: Tensor | None = None
-) -> Tensor:
-    """The mean loss. Single labels are class ids or, as under mixup, distributions.
-
-    `weights` has one entry for each image.
-    """
-    if multi_label:
-        losses = F.binary_cross_entropy_with_logits(
-            logits.float(), labels.float().view_as(logits), reduction="none"
-        ).mean(-1)
-    else:
-        losses = F.cross_entropy(logits.float(), labels, reduction="none")
-    return (losses if weights is None else losses * weights).mean()
+def _loss(logits: Tensor, labels: Tensor, problem_type: str | None) -> Tensor:
+    """As in transformers, a config with no `problem_type` leaves it to the labels."""
+    logits = logits.float()
+    if problem_type is None:
+        if logits.shape[-1] == 1:
+            problem_type = "regression"
+        elif labels.dtype in (torch.long, torch.int):
+            problem_type = "single_label_classification"
+    if problem_type == "regression":
+        return F.mse_loss(logits, labels.float().view_as(logits))
+    if problem_type == "single_label_classification":
+        return F.cross_entropy(
+            logits, labels if labels.is_floating_point() else labels.view(-1).long()
+        )
+    return F.binary_cross_entropy_with_logits(logits, labels.float().view_as(logits))
 
 
 class ImageClassifier(BaseModel):
@@ -215,12 +251,6 @@ class ImageClassifier(BaseModel):
         self.encoder: Encoder = self.encoder_class(config)
         self.head = nn.Linear(config.pooled_size, config.num_labels)
         self.post_init()
-
-    @property
-    def multi_label(self) -> bool:
-        """A lone logit is a yes or no of its own, as `pipeline` reads it."""
-        config = self.config
-        return config.problem_type == "multi_label_classification" or config.num_labels == 1
 
     @can_return_tuple
     def forward(
@@ -246,5 +276,5 @@ class ImageClassifier(BaseModel):
             logits = self.head(encoded.pooler_output.to(self.head.weight.dtype))
         loss: Any = None
         if labels is not None:
-            loss = classification_loss(logits, labels, self.multi_label)
+            loss = _loss(logits, labels, self.config.problem_type)
         return ImageClassifierOutput(loss, logits, encoded.hidden_states, encoded.attentions)

@@ -1,6 +1,7 @@
 """The settings that every architecture shares."""
 
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, get_args
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self, get_args
 
 from huggingface_hub.dataclasses import strict
 from transformers import PreTrainedConfig
@@ -11,6 +12,19 @@ if TYPE_CHECKING:
     from .processor import ViTImageProcessor  # noqa: F401
 
 FORMAT_VERSION = 1
+LAST_BLOCK = -1
+
+
+class Part(NamedTuple):
+    """One vector that sums an image up. A head reads several side by side: its read-out."""
+
+    block: int  # counted from 0, or LAST_BLOCK for the encoder's normalized output
+    pooling: str  # "class" for the class token, or "mean" for the mean patch token
+
+
+def read_out(pooling: str, extra_pooled_blocks: Iterable[int]) -> list[Part]:
+    blocks = (*sorted(extra_pooled_blocks), LAST_BLOCK)
+    return [Part(block, kind) for block in blocks for kind in pooling.split("+")]
 
 
 @strict
@@ -83,10 +97,14 @@ class BaseConfig(PreTrainedConfig):
         return get_args(self.__dataclass_fields__["pooling"].type)
 
     @property
+    def read_out(self) -> list[Part]:
+        """What `pooler_output` is made of, in order."""
+        return read_out(self.pooling, self.extra_pooled_blocks)
+
+    @property
     def pooled_size(self) -> int:
         """The width of `pooler_output`."""
-        width = sum(self.block_widths[index] for index in (*self.extra_pooled_blocks, -1))
-        return width * len(self.pooling.split("+"))
+        return sum(self.block_widths[part.block] for part in self.read_out)
 
 
 @strict

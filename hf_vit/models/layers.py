@@ -1,7 +1,9 @@
 """The one transformer block and its parts. Tokens are always [batch, tokens, width]."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -13,25 +15,65 @@ from .config import BaseConfig, PatchConfig
 from .fast import linear
 
 
+class Tokens(NamedTuple):
+    """Each is [batch, count, width]."""
+
+    classes: Tensor  # sum the image up
+    registers: Tensor  # are scratch space, and never read out
+    patches: Tensor
+
+
 class Grid(NamedTuple):
-    """How tokens lie on the image: `prefix` tokens with no place, then square cells row by row."""
+    """How tokens lie on the image: class tokens, registers, then square cells row by row."""
 
     rows: int
     columns: int
-    cell: int
-    prefix: int = 0
+    cell: int  # its side, in pixels
+    class_tokens: int = 0
+    registers: int = 0
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows, self.columns
+
+    @property
+    def prefix(self) -> int:
+        """The tokens that have no place on the image."""
+        return self.class_tokens + self.registers
+
+    @property
+    def patches(self) -> int:
+        return self.rows * self.columns
 
     @property
     def tokens(self) -> int:
-        return self.prefix + self.rows * self.columns
+        return self.prefix + self.patches
+
+    def split(self, tokens: Tensor) -> Tokens:
+        classes, registers = (
+            tokens[:, : self.class_tokens],
+            tokens[:, self.class_tokens : self.prefix],
+        )
+        return Tokens(classes, registers, tokens[:, self.prefix :])
+
+
+@dataclass(frozen=True)
+class Context:
+    """What one block's attention needs besides its tokens. An attention may extend it."""
+
+    grid: Grid
+    bias: Tensor | None = None  # on the scores; broadcasts to [batch, heads, queries, keys]
+
+
+C = TypeVar("C", bound=Context)
 
 
 def resize_cells(values: Tensor, source: Grid, target: Grid, mode: str) -> Tensor:
     """Resample [..., tokens] from one grid to another. Prefix tokens stay as they are."""
-    if source[:2] == target[:2]:
+    if source.shape == target.shape:
         return values
-    cells = values[..., source.prefix :].reshape(1, -1, source.rows, source.columns)
-    cells = F.interpolate(cells.float(), (target.rows, target.columns), mode=mode)
+    cells = values[..., source.prefix :].reshape(1, -1, *source.shape)
+    cells = F.interpolate(cells.float(), target.shape, mode=mode)
     cells = cells.reshape(*values.shape[:-1], -1).to(values.dtype)
     return torch.cat([values[..., : source.prefix], cells], dim=-1)
 
@@ -60,11 +102,11 @@ class PatchEmbedding(nn.Module):
         return self.proj(self.stem(pixels)).flatten(2).transpose(1, 2)
 
 
-class Attention(nn.Module):
+class Attention(nn.Module, Generic[C]):
     """Every token attends to every token.
 
     Subclasses change `keys` (what is attended to) or `forward` (how tokens are grouped). Their
-    `context` is whatever the encoder's `context` method worked out for this block and image size.
+    `context` is what the encoder's `context` method worked out for this block and image size.
     """
 
     def __init__(self, config: BaseConfig, width: int, heads: int) -> None:
@@ -76,13 +118,11 @@ class Attention(nn.Module):
         self.qkv = nn.Linear(width, 3 * width, bias=config.qkv_bias)
         self.proj = nn.Linear(width, width)
 
-    def keys(
-        self, key: Tensor, value: Tensor, context: Any
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The keys and values to attend to, and a bias on the scores: here, the context."""
-        return key, value, context
+    def keys(self, key: Tensor, value: Tensor, context: C) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The keys and values to attend to, and a bias on the scores."""
+        return key, value, context.bias
 
-    def sources(self, weights: Tensor, share: Tensor, context: Any) -> Tensor:
+    def sources(self, weights: Tensor, share: Tensor, context: C) -> Tensor:
         """Where the tokens in `share` [tokens] look, head by head: [heads, tokens].
 
         `weights` is this block's entry in `attentions` for a single image.
@@ -90,12 +130,13 @@ class Attention(nn.Module):
         return share @ weights[0]
 
     def forward(
-        self, x: Tensor, context: Any, keep_weights: bool, first_only: bool
+        self, x: Tensor, context: C, keep_weights: bool, class_only: bool
     ) -> tuple[Tensor, Tensor | None]:
         qkv = linear(self.qkv, x).unflatten(-1, (3, self.heads, -1))
+        # Each is [batch, heads, tokens, width of a head].
         query, key, value = (part.transpose(1, 2) for part in qkv.unbind(2))
-        if first_only:
-            query = query[:, :, :1]
+        if class_only:
+            query = query[:, :, : context.grid.class_tokens]
         key, value, bias = self.keys(key, value, context)
         bias = bias if bias is None else bias.to(query.dtype)
         dropout = self.dropout if self.training else 0.0
@@ -135,23 +176,35 @@ class Residual(nn.Module):
         return x + (branch if self.gain is None else branch * self.gain)
 
 
-class Block(GradientCheckpointingLayer):
-    """A pre-norm block around the attention that it is handed."""
+def layer_norm(config: BaseConfig, width: int) -> nn.Module:
+    return nn.LayerNorm(width, config.layer_norm_eps)
 
-    def __init__(self, config: BaseConfig, index: int, attention: Attention) -> None:
+
+class Block(GradientCheckpointingLayer):
+    """A pre-norm block of the attention, the MLP and the kind of norm that it is handed."""
+
+    def __init__(
+        self,
+        config: BaseConfig,
+        index: int,
+        attention: Attention,
+        mlp: nn.Module,
+        norm: Callable[[BaseConfig, int], nn.Module],
+    ) -> None:
         super().__init__()
         width = config.block_widths[index]
         drop_path = config.drop_path_rate * index / max(1, len(config.block_widths) - 1)
-        self.norm1 = nn.LayerNorm(width, config.layer_norm_eps)
+        self.norm1 = norm(config, width)
         self.attn = attention
         self.add1 = Residual(config, width, drop_path)
-        self.norm2 = nn.LayerNorm(width, config.layer_norm_eps)
-        self.mlp = Mlp(config, width)
+        self.norm2 = norm(config, width)
+        self.mlp = mlp
         self.add2 = Residual(config, width, drop_path)
 
     def forward(
-        self, x: Tensor, context: Any, keep_weights: bool = False, first_only: bool = False
+        self, x: Tensor, context: Context, keep_weights: bool = False, class_only: bool = False
     ) -> tuple[Tensor, Tensor | None]:
-        attended, weights = self.attn(self.norm1(x), context, keep_weights, first_only)
-        x = self.add1(x[:, :1] if first_only else x, attended)
+        """With `class_only`, only the class tokens come out."""
+        attended, weights = self.attn(self.norm1(x), context, keep_weights, class_only)
+        x = self.add1(context.grid.split(x).classes if class_only else x, attended)
         return self.add2(x, self.mlp(self.norm2(x))), weights

@@ -1,6 +1,7 @@
 """A ViT with Linformer attention (Wang et al., arXiv 2006.04768): cost linear in the patches."""
 
 import math
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
@@ -12,11 +13,16 @@ from transformers import initialization as init
 from .backbone import Backbone
 from .base import ImageClassifier
 from .fast import derived
-from .layers import Attention, Grid, resize_cells
+from .layers import Attention, Context, Grid, resize_cells
 from .vit import HFViTConfig, HFViTModel
 
-# Key projection, value projection (each [1 or heads, k, tokens]) and score bias [heads, k].
-Shortening = tuple[Tensor, Tensor, Tensor]
+
+@dataclass(frozen=True, kw_only=True)
+class Projections(Context):
+    """Each is [1 or heads, k, tokens]."""
+
+    for_keys: Tensor
+    for_values: Tensor
 
 
 @strict
@@ -69,27 +75,27 @@ class SequenceProjection(nn.Module):
     def _resized(self, grid: Grid) -> Tensor:
         weight = resize_cells(self.weight, self.grid, grid, "area")
         # More cells share the same total, so that a mean stays a mean.
-        scale = (self.grid.tokens - 1) / (grid.tokens - 1)
-        return torch.cat([weight[..., :1], weight[..., 1:] * scale], dim=-1)
+        scale = self.grid.patches / grid.patches
+        return torch.cat([weight[..., : grid.prefix], weight[..., grid.prefix :] * scale], dim=-1)
 
-    def forward(self, grid: Grid) -> Shortening:
+    def forward(self, grid: Grid) -> Projections:
         weight: Tensor = self.weight
         if grid != self.grid:
             weight = derived(self, weight, grid, lambda: self._resized(grid))
         # A view of a parameter claims to need gradients even under no_grad, which would keep
         # attention off the fused kernel.
-        return weight[0], weight[-1], self.bias.clone()
+        bias = self.bias.clone()[None, :, None]
+        return Projections(grid, bias, for_keys=weight[0], for_values=weight[-1])
 
 
-class LinformerAttention(Attention):
+class LinformerAttention(Attention[Projections]):
     def keys(
-        self, key: Tensor, value: Tensor, context: Shortening
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        for_keys, for_values, bias = context
-        return _shorten(for_keys, key), _shorten(for_values, value), bias[None, :, None]
+        self, key: Tensor, value: Tensor, context: Projections
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        return _shorten(context.for_keys, key), _shorten(context.for_values, value), context.bias
 
-    def sources(self, weights: Tensor, share: Tensor, context: Shortening) -> Tensor:
-        mixtures = F.normalize(context[1].float().abs(), p=1, dim=-1)
+    def sources(self, weights: Tensor, share: Tensor, context: Projections) -> Tensor:
+        mixtures = F.normalize(context.for_values.float().abs(), p=1, dim=-1)
         return ((share @ weights[0])[:, None] @ mixtures)[:, 0]
 
 
@@ -121,7 +127,7 @@ class HFLinformerModel(HFViTModel):
         else:
             super()._init_weights(module)
 
-    def context(self, index: int, grid: Grid) -> Shortening:
+    def context(self, index: int, grid: Grid) -> Projections:
         return self.projections[index % len(self.projections)](grid)
 
 

@@ -1,8 +1,9 @@
 """The Swin Transformer (Liu et al., arXiv 2103.14030): attention within shifting windows."""
 
 import copy
+from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +14,7 @@ from .backbone import Backbone
 from .base import Encoder, ImageClassifier
 from .config import PatchConfig
 from .fast import derived, linear, per_shape
-from .layers import Attention, Block, Grid, PatchEmbedding
+from .layers import Attention, Block, Context, Grid, Mlp, PatchEmbedding, layer_norm
 
 # Low enough for a weight of exactly zero (tiny ones slow a CPU down), and within fp16's range.
 MASKED = -1e4
@@ -60,7 +61,8 @@ class HFSwinConfig(PatchConfig):
         return self.block_widths[-1]
 
 
-class Windows(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Windows(Context):
     """Padding, the cyclic shift and the cut into windows, as one reordering of the tokens."""
 
     side: int
@@ -72,7 +74,7 @@ class Windows(NamedTuple):
 
 @per_shape
 def cut_windows(grid: Grid, side: int, shift: int, device: torch.device) -> Windows:
-    rows, columns = (-(-cells // side) * side for cells in grid[:2])
+    rows, columns = (-(-cells // side) * side for cells in grid.shape)
 
     def by_window(cells: Tensor) -> Tensor:
         cells = cells.roll((-shift, -shift), (0, 1))
@@ -83,7 +85,8 @@ def cut_windows(grid: Grid, side: int, shift: int, device: torch.device) -> Wind
     inside = (row < grid.rows) & (column < grid.columns)
     order = by_window(torch.where(inside, row * grid.columns + column, grid.tokens)).flatten()
     regions = by_window((row < shift) * 2 + (column < shift))
-    return Windows(side, order, order.argsort()[: grid.tokens], regions, shift > 0)
+    places = order.argsort()[: grid.tokens]
+    return Windows(grid, side=side, order=order, places=places, regions=regions, shifted=shift > 0)
 
 
 def _reorder(x: Tensor, index: Tensor) -> Tensor:
@@ -92,7 +95,7 @@ def _reorder(x: Tensor, index: Tensor) -> Tensor:
     return F.embedding(starts + index, x.flatten(0, 1))
 
 
-class WindowAttention(Attention):
+class WindowAttention(Attention[Windows]):
     def __init__(self, config: HFSwinConfig, width: int, heads: int) -> None:
         super().__init__(config, width, heads)
         self.size = config.window_size
@@ -109,28 +112,23 @@ class WindowAttention(Attention):
         apart = windows.regions[:, None, :, None] != windows.regions[:, None, None, :]
         return torch.where(apart, MASKED, bias)
 
-    def keys(
-        self, key: Tensor, value: Tensor, context: tuple[Grid, Windows]
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        grid, windows = context
-        shape = (grid, windows.side, key.dtype)
+    def keys(self, key: Tensor, value: Tensor, windows: Windows) -> tuple[Tensor, Tensor, Tensor]:
+        shape = (windows.grid, windows.side, key.dtype)
         bias = derived(self, self.position_bias, shape, lambda: self._bias(windows, key.dtype))
         return key, value, bias
 
-    def sources(self, weights: Tensor, share: Tensor, context: tuple[Grid, Windows]) -> Tensor:
-        windows = context[1]
+    def sources(self, weights: Tensor, share: Tensor, windows: Windows) -> Tensor:
         share = F.pad(share, (0, 1))[windows.order].view(-1, 1, 1, windows.side**2)
         return (share @ weights).transpose(0, 1).flatten(1)[:, windows.places]
 
     def forward(
-        self, x: Tensor, context: tuple[Grid, Windows], keep_weights: bool, first_only: bool
+        self, x: Tensor, windows: Windows, keep_weights: bool, class_only: bool
     ) -> tuple[Tensor, Tensor | None]:
-        grid, windows = context
         places, width = windows.order.shape[0], x.shape[-1]
-        if places > grid.tokens:
+        if places > windows.grid.tokens:
             x = F.pad(x, (0, 0, 0, 1))
         x = _reorder(x, windows.order).view(-1, windows.side**2, width)
-        x, weights = super().forward(x, context, keep_weights, False)
+        x, weights = super().forward(x, windows, keep_weights, False)
         return _reorder(x.view(-1, places, width), windows.places), weights
 
 
@@ -143,12 +141,16 @@ class PatchMerging(nn.Module):
         self.reduction = nn.Linear(4 * width, 2 * width, bias=False)
 
     def forward(self, x: Tensor, grid: Grid) -> Tensor:
-        x = x.unflatten(1, grid[:2])
+        x = x.unflatten(1, grid.shape)
         if grid.rows % 2 or grid.columns % 2:
             x = F.pad(x, (0, 0, 0, grid.columns % 2, 0, grid.rows % 2))
-        # Published weights expect the four cells column by column.
-        x = x.unflatten(2, (-1, 2)).unflatten(1, (-1, 2)).permute(0, 1, 3, 4, 2, 5)
-        return linear(self.reduction, self.norm(x.flatten(3).flatten(1, 2)))
+        batch, rows, columns, width = x.shape
+        squares = x.reshape(batch, rows // 2, 2, columns // 2, 2, width)
+        # Published weights expect the four cells column by column:
+        # [batch, row, column, column in the square, row in the square, width].
+        squares = squares.permute(0, 1, 3, 4, 2, 5)
+        joined = squares.reshape(batch, rows * columns // 4, 4 * width)
+        return linear(self.reduction, self.norm(joined))
 
 
 class HFSwinModel(Encoder):
@@ -161,10 +163,10 @@ class HFSwinModel(Encoder):
         if len(config.depths) != len(config.num_heads):
             raise ValueError("depths and num_heads need one entry for each stage.")
         widths = config.block_widths
-        blocks = [
-            Block(config, index, WindowAttention(config, widths[index], config.num_heads[stage]))
-            for index, stage in enumerate(config.block_stages)
-        ]
+        blocks = []
+        for index, (stage, width) in enumerate(zip(config.block_stages, widths, strict=True)):
+            attention = WindowAttention(config, width, config.num_heads[stage])
+            blocks.append(Block(config, index, attention, Mlp(config, width), layer_norm))
         super().__init__(config, blocks)
         self.patch_embed = PatchEmbedding(config, config.embed_dim)
         self.embed_norm = nn.LayerNorm(config.embed_dim)
@@ -189,12 +191,12 @@ class HFSwinModel(Encoder):
     def regrid(self, index: int, tokens: Tensor, grid: Grid) -> Tensor:
         return self.merges[str(index)](tokens, grid)
 
-    def context(self, index: int, grid: Grid) -> tuple[Grid, Windows]:
+    def context(self, index: int, grid: Grid) -> Windows:
         shifts = self.config.shift_windows and self.is_odd[index]
         side = self.window_side
-        if self.shrinks_windows and min(grid[:2]) <= side:
-            side, shifts = min(grid[:2]), False
-        return grid, cut_windows(grid, side, side // 2 * shifts, self.norm.weight.device)
+        if self.shrinks_windows and min(grid.shape) <= side:
+            side, shifts = min(grid.shape), False
+        return cut_windows(grid, side, side // 2 * shifts, self.norm.weight.device)
 
     def shrunk(self, scale: float) -> Encoder:
         """Windows shrink too, so that they cover what they did and need no padding."""
@@ -203,7 +205,7 @@ class HFSwinModel(Encoder):
         return twin
 
     def groups(self, index: int, grid: Grid) -> Tensor:
-        windows = self.context(index, grid)[1]
+        windows = self.context(index, grid)
         window = windows.places // windows.side**2
         return (window * 4 + windows.regions.flatten()[windows.places]).cpu()
 

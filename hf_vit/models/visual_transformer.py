@@ -16,7 +16,7 @@ from .attend import attention_scores
 from .base import Encoder, ImageClassifier
 from .config import BaseConfig
 from .fast import linear
-from .layers import Attention, Block, Grid
+from .layers import Attention, Block, Context, Grid, Mlp, layer_norm
 
 
 @strict
@@ -75,7 +75,7 @@ class Tokenizer(nn.Module):
             return attention_scores(linear(self.filters, tokens), cells, None).softmax(-1)
         return linear(self.filters, cells).mT.softmax(-1)
 
-    def sources(self, weights: Tensor, share: Tensor, context: Any) -> Tensor:
+    def sources(self, weights: Tensor, share: Tensor, context: Context) -> Tensor:
         """As `Attention.sources`. A cell looks wherever the tokens that pooled it do."""
         maps = weights[0]
         reach = share[: self.heads] + F.normalize(maps, p=1, dim=0) @ share[self.heads :]
@@ -105,19 +105,19 @@ class TokenModule(GradientCheckpointingLayer):
         width = config.hidden_size
         self.norm = nn.LayerNorm(width, config.layer_norm_eps)
         self.attn = Tokenizer(config, recurrent=index > 0)
-        attention = Attention(config, width, config.num_attention_heads)
-        self.transformer = Block(config, index, attention)
+        attention: Attention[Context] = Attention(config, width, config.num_attention_heads)
+        self.transformer = Block(config, index, attention, Mlp(config, width), layer_norm)
         self.projector = Projector(config) if index + 1 < config.num_hidden_layers else None
 
     def forward(
-        self, x: Tensor, context: Any, keep_weights: bool = False, first_only: bool = False
+        self, x: Tensor, context: Context, keep_weights: bool = False, class_only: bool = False
     ) -> tuple[Tensor, Tensor | None]:
-        count, normed = self.attn.heads, self.norm(x)
-        maps, cells = self.attn(normed[:, :count], normed[:, count:]), x[:, count:]
-        tokens = self.transformer((maps @ cells).to(x.dtype), None)[0]
+        cells, normed = context.grid.split(x).patches, context.grid.split(self.norm(x))
+        maps = self.attn(normed.classes, normed.patches)
+        tokens = self.transformer((maps @ cells).to(x.dtype), context)[0]
         if self.projector is not None:
-            cells = cells + self.projector(tokens, normed[:, count:])
-        x = tokens if first_only else torch.cat([tokens, cells], dim=1)
+            cells = cells + self.projector(tokens, normed.patches)
+        x = tokens if class_only else torch.cat([tokens, cells], dim=1)
         return x, maps if keep_weights else None
 
 

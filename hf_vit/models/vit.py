@@ -10,7 +10,7 @@ from .backbone import Backbone
 from .base import Encoder, ImageClassifier
 from .config import PatchConfig
 from .fast import derived, per_shape
-from .layers import Attention, Block, Grid, PatchEmbedding, resize_cells
+from .layers import Attention, Block, Grid, Mlp, PatchEmbedding, layer_norm, resize_cells
 
 
 @strict
@@ -45,7 +45,7 @@ class HFViTConfig(PatchConfig):
     def grid(self, height: int, width: int) -> Grid:
         """Pixels past the last whole patch are left out, as the pretrained models expect."""
         patch = self.patch_size
-        return Grid(max(1, height // patch), max(1, width // patch), patch, prefix=1)
+        return Grid(max(1, height // patch), max(1, width // patch), patch, class_tokens=1)
 
 
 @per_shape
@@ -53,7 +53,7 @@ def sincos_positions(grid: Grid, width: int, device: torch.device) -> Tensor:
     """Half of the channels tell the row and half the column. The class token has zeros."""
     waves = -(-width // 4)
     frequencies = 10_000 ** -(torch.arange(waves, device=device) / waves)
-    cells = torch.arange(grid.rows * grid.columns, device=device)[:, None]
+    cells = torch.arange(grid.patches, device=device)[:, None]
     angles = torch.cat([cells // grid.columns * frequencies, cells % grid.columns * frequencies], 1)
     table = torch.cat([angles.sin(), angles.cos()], 1)[:, :width]
     return torch.cat([table.new_zeros(grid.prefix, width), table])[None]
@@ -67,7 +67,13 @@ class HFViTModel(Encoder):
     def __init__(self, config: HFViTConfig) -> None:
         width, heads = config.hidden_size, config.num_attention_heads
         blocks = [
-            Block(config, index, self.attention_class(config, width, heads))
+            Block(
+                config,
+                index,
+                self.attention_class(config, width, heads),
+                Mlp(config, width),
+                layer_norm,
+            )
             for index in range(config.num_hidden_layers)
         ]
         super().__init__(config, blocks)

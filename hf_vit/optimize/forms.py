@@ -11,7 +11,7 @@ from torch import Tensor
 from hf_vit.console import say
 from hf_vit.inference.classifier import Classifier
 from hf_vit.inference.optimized.cascade import Cascade, Form, Stage
-from hf_vit.optimize.search import Judge, Trial
+from hf_vit.optimize.search import Baseline, Trial
 
 SCALES = (6 / 7, 5 / 7, 4 / 7, 1 / 2, 3 / 7, 3 / 8, 5 / 16)
 MERGINGS = (0.2, 0.3, 0.4)
@@ -35,7 +35,7 @@ def timed(
     """The outputs for uint8 pixels, and the seconds an image."""
     runtime = classifier.runtime
     batches = pixels.split(runtime.batch_size(classifier.preprocessing))
-    with runtime.autocast():
+    with classifier.embedder.running():
         # The first call also packs the weights or, on a GPU, claims a whole batch's memory.
         run(runtime.send(batches[0][: 8 if runtime.device.type == "cpu" else None])).cpu()
         start = time.perf_counter()
@@ -57,22 +57,22 @@ class Trials:
         self.classifier, self.cascade, self.pixels, self.folds = classifier, cascade, pixels, folds
         self.head = classifier.model.head.weight.cpu(), classifier.model.head.bias.cpu()
         logits, seconds = timed(classifier, classifier.logits, pixels)
-        self.judge, self.done = Judge(logits, truth, classifier.multi_label), list[Trial]()
+        self.baseline, self.done = Baseline(logits, truth, classifier.task), list[Trial]()
         say(f"  {'form':<24}{'images/s':>10}{'agreement' if truth is None else 'accuracy':>12}")
         self._note(Trial(Stage(Form(classifier.preprocessing.size), *self.head), logits, seconds))
 
     def _note(self, trial: Trial) -> None:
         self.done.append(trial)
-        score = self.judge.score(trial.logits)
+        score = self.baseline.score(trial.logits)
         say(f"  {trial.stage.form!s:<24}{1 / trial.seconds:>10.1f}{score:>12.1%}")
 
     def _try(self, form: Form) -> float:
         """Returns the share of the original's score that it keeps."""
         run = partial(self.cascade.encode, form=form)
         features, seconds = timed(self.classifier, run, self.pixels)
-        weight, bias, logits = refit(*self.head, features, self.judge.original, self.folds)
+        weight, bias, logits = refit(*self.head, features, self.baseline.original, self.folds)
         self._note(Trial(Stage(form, weight, bias), logits, seconds))
-        return self.judge.score(logits) / max(1e-9, self.judge.score(self.judge.original))
+        return self.baseline.score(logits) / max(1e-9, self.baseline.score(self.baseline.original))
 
     def run(self) -> list[Trial]:
         own, *smaller = sizes(self.classifier)

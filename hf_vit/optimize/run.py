@@ -17,19 +17,18 @@ from hf_vit.data.catalog import Catalog, classes_of
 from hf_vit.data.examples import Example
 from hf_vit.data.splits import assign_folds, units
 from hf_vit.errors import HfVitError
+from hf_vit.features.runtime import pixel_batches
 from hf_vit.inference.classifier import Classifier
 from hf_vit.inference.optimized.cascade import Cascade, save_plan
 from hf_vit.inference.optimized.int8 import has_int8, quantized
-from hf_vit.inference.runtime import pixel_batches
 from hf_vit.models.base import Encoder
-from hf_vit.optimize.calibration import calibrate
 from hf_vit.optimize.forms import Trials, sizes, timed
-from hf_vit.optimize.search import Judge, plans
+from hf_vit.optimize.quantization import choose_quantization
+from hf_vit.optimize.search import Baseline, plans
 from hf_vit.reports.metrics import wilson_interval
-from hf_vit.reports.scoring import match_classes, truth_table
+from hf_vit.reports.scoring import match_classes, truth_of
 from hf_vit.weights.load import Loaded
-from hf_vit.weights.record import find_record
-from hf_vit.weights.save import new_copy
+from hf_vit.weights.save import new_copy, record_of
 
 MOST_IMAGES, FEWEST_IMAGES, CALIBRATION_IMAGES = 1200, 6, 32
 
@@ -44,7 +43,7 @@ def _choose_images(
         images = [each for each in images if all(label in ids for label in each.labels or ())]
     else:  # A lone folder's name is no label.
         images += [example for example in catalog.unlabelled if example.split != "test"]
-    record = find_record(classifier.folder, classifier.model)
+    record = record_of(classifier.loaded)
     fresh = [each for each in images if not record or each.digest not in record.digests]
     if 2 * len(fresh) >= min(len(images), MOST_IMAGES):
         images = fresh
@@ -70,13 +69,13 @@ def _in_turns(groups: list[list[int]], most: int) -> list[int]:
     return [n for _, n in sorted(chain(*turns), key=lambda pair: pair[0])[:most]]
 
 
-def _calibrated(original: Encoder, classifier: Classifier, pixels: Tensor) -> dict[str, Tensor]:
-    """Every second batch is small, since the same codings serve every size."""
+def _quantization(original: Encoder, classifier: Classifier, pixels: Tensor) -> dict[str, Tensor]:
+    """Every second batch is small, since the same quantization serve every size."""
     own, *smaller = sizes(classifier)
     both = cycle([own, *smaller[1:2]])
     batches = classifier.preprocessing.normalize(pixels[:CALIBRATION_IMAGES]).split(4)
     resized = [F.interpolate(x, next(both), mode="bicubic", antialias=True) for x in batches]
-    return calibrate(original, resized)
+    return choose_quantization(original, resized)
 
 
 def optimize(
@@ -97,21 +96,21 @@ def optimize(
     def read(images: list[Example]) -> tuple[Tensor, Tensor | None]:
         parts = pixel_batches((each.source for each in images), loaded.preprocessing, 64)
         pixels, classes = torch.cat([part.whole() for part in parts]), len(classifier.labels)
-        return pixels, torch.from_numpy(truth_table(images, ids, classes)) if ids else None
+        return pixels, torch.from_numpy(truth_of(images, ids, classes)) if ids else None
 
     say(f"Searching on {len(search):,} images; {len(confirm):,} others will confirm the result.")
     pixels, truth = read(search)
-    codings = _calibrated(original.encoder, classifier, pixels) if has_int8(runtime) else {}
-    int8 = quantized(original.encoder, codings, runtime.dtype) if codings else None
+    quantization = _quantization(original.encoder, classifier, pixels) if has_int8(runtime) else {}
+    int8 = quantized(original.encoder, quantization, runtime.dtype) if quantization else None
     cascade = Cascade(classifier.model, loaded.preprocessing, [], int8)
     # The heads learn the original's logits, so labels play no part in their folds.
     folds = torch.tensor(assign_folds([replace(each, labels=None) for each in search], 5, 0))
     trials = Trials(classifier, cascade, pixels, truth, folds)
-    candidates = plans(trials.run(), trials.judge, max_drop / 100)
+    candidates = plans(trials.run(), trials.baseline, max_drop / 100)
 
     pixels, truth = read(confirm)
     before, seconds_before = timed(classifier, classifier.logits, pixels)
-    check, rejected = Judge(before, truth, classifier.multi_label), []
+    check, rejected = Baseline(before, truth, classifier.task), []
     for plan in {str(plan): plan for plan in candidates}.values():
         cascade.stages = [stage.to(runtime.device) for stage in plan.stages]
         after, seconds = timed(classifier, cascade, pixels)
@@ -136,22 +135,22 @@ def optimize(
             {
                 "form": str(trial.stage.form),
                 "images_per_second": 1 / trial.seconds,
-                "score": trials.judge.score(trial.logits),
+                "score": trials.baseline.score(trial.logits),
             }
             for trial in trials.done
         ],
     }
     with new_copy(loaded, out) as folder:
         uses_int8 = any(stage.form.int8 for stage in plan.stages)
-        save_plan(folder, original, plan.stages, codings if uses_int8 else {}, facts)
+        save_plan(folder, original, plan.stages, quantization if uses_int8 else {}, facts)
     return facts
 
 
 def _upper_bound(losses: Tensor) -> float:
     """On the true drop, with 95% confidence (after Newcombe's interval for a difference)."""
     count, broken, mended = len(losses), int((losses > 0).sum()), int((losses < 0).sum())
-    above = wilson_interval(broken, count, z=1.645)[1] - broken / count
-    below = mended / count - wilson_interval(mended, count, z=1.645)[0]
+    above = wilson_interval(broken, count, 0.9)[1] - broken / count
+    below = mended / count - wilson_interval(mended, count, 0.9)[0]
     return (broken - mended) / count + math.hypot(above, below)
 
 

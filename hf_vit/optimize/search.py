@@ -6,8 +6,8 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from hf_vit.inference.classifier import decisions
-from hf_vit.inference.optimized.cascade import Stage, margins
+from hf_vit.heads.task import Task
+from hf_vit.inference.optimized.cascade import Stage
 
 # The search picks whatever was luckiest on its images, so it may spend only part of the budget.
 SPENDABLE = 0.7
@@ -23,19 +23,19 @@ class Trial:
 
 
 @dataclass
-class Judge:
-    """Tells what each answer loses against the original's."""
+class Baseline:
+    """The original model's answers, which each form is compared with."""
 
     original: Tensor  # logits
     truth: Tensor | None  # booleans [images, classes]; without them, the original is the truth
-    multi_label: bool
-
-    def _answers(self, logits: Tensor) -> Tensor:
-        return torch.from_numpy(decisions(logits.numpy(), self.multi_label, even=0))
+    task: Task
 
     def right(self, logits: Tensor) -> Tensor:
-        truth = self._answers(self.original) if self.truth is None else self.truth
-        return (self._answers(logits) == truth).all(1).float()
+        answers, original = (
+            self.task.probabilities(each).numpy() for each in (logits, self.original)
+        )
+        truth = self.task.decide(original) if self.truth is None else self.truth.numpy()
+        return torch.from_numpy(self.task.is_right(answers, truth)).float()
 
     def score(self, logits: Tensor) -> float:
         return self.right(logits).mean().item()
@@ -50,7 +50,7 @@ class Judge:
         A near tie that falls the other way then counts half, and so does a mistake put right.
         """
         losses = self.losses(logits)
-        if self.truth is None or self.multi_label:
+        if self.truth is None or not self.task.is_exclusive:
             return losses
         chances = self.original.softmax(1)
         expected = chances.amax(1) - chances.gather(1, logits.argmax(1, keepdim=True))[:, 0]
@@ -72,28 +72,28 @@ class Plan:
         )
 
 
-def plans(trials: list[Trial], judge: Judge, budget: float) -> list[Plan]:
+def plans(trials: list[Trial], baseline: Baseline, budget: float) -> list[Plan]:
     """The fastest plan within the budget, then ever safer ones, down to the original."""
-    original, count = trials[0], len(judge.original)
+    original, count = trials[0], len(baseline.original)
     # A threshold that lets k of n images go wrong lets (k + 1) / (n + 1) of new ones go wrong.
     allowed = max(0.0, SPENDABLE * budget * (count + 1) - 1) + 0.5 * (budget > 0)
-    risks = {trial: judge.risks(trial.logits) for trial in trials}
-    ranked = {t: margins(t.logits, judge.multi_label).sort(descending=True) for t in trials}
+    risks = {trial: baseline.risks(trial.logits) for trial in trials}
+    ranked = {t: baseline.task.margins(t.logits).sort(descending=True) for t in trials}
     passing = [trial for trial in trials if risks[trial].sum() <= allowed]
 
-    def pair(first: Trial, second: Trial, risk: float, boldness: float) -> Plan | None:
-        """The first answers the surest images: `boldness` times as many as the risk allows."""
+    def pair(first: Trial, second: Trial, risk: float, usage: float) -> Plan | None:
+        """The first answers the surest images: a share `usage` of what the risk allows."""
         sureness, order = ranked[first]
         totals = risks[second].sum() + (risks[first] - risks[second])[order].cumsum(0)
-        kept = int((totals <= risk).cumprod(0).sum() * boldness)
+        kept = int((totals <= risk).cumprod(0).sum() * usage)
         if not kept:
             return None
         share = (sureness < sureness[kept - 1]).float().mean().item()
         stages = [replace(first.stage, margin=sureness[kept - 1].item()), second.stage]
         return Plan(stages, first.seconds + share * second.seconds, share)
 
-    def pairs(seconds: list[Trial], risk: float, boldness: float) -> list[Plan]:
-        found = (pair(a, b, risk, boldness) for a, b in product(trials, seconds))
+    def pairs(seconds: list[Trial], risk: float, usage: float) -> list[Plan]:
+        found = (pair(a, b, risk, usage) for a, b in product(trials, seconds))
         return [plan for plan in found if plan]
 
     alone = [Plan([trial.stage], trial.seconds) for trial in passing]

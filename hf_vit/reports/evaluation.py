@@ -8,7 +8,7 @@ from hf_vit.data.catalog import Catalog
 from hf_vit.errors import HfVitError
 from hf_vit.inference.classifier import Classifier
 from hf_vit.reports.html import write_report
-from hf_vit.reports.scoring import LEFT_OUT, score_examples
+from hf_vit.reports.scoring import LEFT_OUT, NO_RECORD, score_examples
 from hf_vit.weights.folder import (
     EVALUATION,
     METRICS_FILE,
@@ -17,12 +17,7 @@ from hf_vit.weights.folder import (
     staged,
     write_json,
 )
-from hf_vit.weights.record import find_record
-
-NO_RECORD = (
-    "There is no whole record of the images that this model was trained on, so any of them in "
-    "this data are scored as new. The record is in the .run folder that training made."
-)
+from hf_vit.weights.save import record_of
 
 
 def next_report_folder(model: str) -> Path:
@@ -37,7 +32,7 @@ def evaluate(
     """Score the test split, or everything if there is none, and write the report to `out`."""
     catalog.require_labels(1)
     test = catalog.split("test")
-    record = find_record(classifier.folder, classifier.model) if classifier.is_ours else None
+    record = record_of(classifier.loaded)
     trained = record.digests if record and not keep_trained else frozenset()
     name = "test split" if test else "all of the data"
     scored = score_examples(classifier, test or catalog.examples, name, trained)
@@ -47,9 +42,9 @@ def evaluate(
             f"Nothing is left to evaluate: {most:,} images were left out, {LEFT_OUT[why]}.\n"
             "Name other images, or add --keep-trained to score the training images too."
         )
-    metrics = scored.metrics(classifier)
+    metrics = scored.metrics(classifier.labels, classifier.task)
     metrics["skipped_files"] = len(catalog.skipped)
-    if classifier.is_ours and not keep_trained and not (record and record.is_complete):
+    if classifier.loaded.is_ours and not keep_trained and not (record and record.is_complete):
         metrics["warnings"].append(NO_RECORD)
     metrics["warnings"] += catalog.warnings
     metrics["read_as"] = catalog.read_as

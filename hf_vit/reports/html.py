@@ -5,12 +5,13 @@ from typing import Any
 
 import jinja2
 import numpy as np
+from sklearn.metrics import confusion_matrix
 
 from hf_vit.data.files import Skipped
 from hf_vit.data.images import UnreadableImage, thumbnail
-from hf_vit.inference.classifier import Classifier, decisions
+from hf_vit.inference.classifier import Classifier
 from hf_vit.inference.explain.overlays import data_uri
-from hf_vit.reports.metrics import commonest_confusions, confusion_counts
+from hf_vit.reports.metrics import commonest_confusions
 from hf_vit.reports.scoring import Scored
 
 PICTURES, PICTURE_SIDE = 12, 224
@@ -39,7 +40,7 @@ def write_report(
     """Mistakes come from `scored`. Wrong labels are looked for in `held_out`."""
     page = _templates.get_template("report.html").render(
         m=metrics,
-        matrix=scored and not classifier.multi_label and _matrix(scored, classifier.labels),
+        matrix=scored and classifier.task.is_exclusive and _matrix(scored, classifier.labels),
         mistakes=scored and _pictures(classifier, scored, 0, overlays=True),
         suspects=held_out and _pictures(classifier, held_out, SUSPECT_MARGIN, overlays=False),
         skipped=skipped,
@@ -56,7 +57,7 @@ def _matrix(scored: Scored, labels: list[str]) -> dict[str, Any]:
         shown = list(dict.fromkeys(confused or truth))[:MATRIX_CLASSES]
     return {
         "labels": [labels[n] for n in shown],
-        "rows": confusion_counts(truth, predicted, np.array(shown)).astype(int).tolist(),
+        "rows": confusion_matrix(truth, predicted, labels=shown).tolist(),
         "totals": scored.truth.sum(0)[shown].clip(1).tolist(),
         "partial": len(shown) < len(labels),
     }
@@ -66,9 +67,9 @@ def _pictures(
     classifier: Classifier, scored: Scored, least_margin: float, overlays: bool
 ) -> list[dict[str, Any]]:
     """The wrong answers that the model is surest of."""
-    predicted = decisions(scored.probabilities, classifier.multi_label)
+    predicted = classifier.task.decide(scored.probabilities)
     errors = np.abs(scored.probabilities - scored.truth) * (predicted != scored.truth)
-    margins = errors.max(1) if classifier.multi_label else (errors * predicted).max(1)
+    margins = (errors * predicted if classifier.task.is_exclusive else errors).max(1)
 
     def names(row: np.ndarray) -> str:
         return ", ".join(classifier.labels[n] for n in np.flatnonzero(row)) or "none"

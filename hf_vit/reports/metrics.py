@@ -1,55 +1,48 @@
 """The numbers in metrics.json. They are published with the model, so they name no file."""
 
-import math
 from collections import Counter
 from typing import Any
 
 import numpy as np
+from scipy import sparse, stats
+from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
 
-from hf_vit.inference.classifier import decisions
+from hf_vit.heads.task import Task
 
 CALIBRATION_BINS = 15
 FULL_MATRIX_CLASSES = 100
 CONFUSIONS_KEPT = 100
+CLASSES_RANKED_AT_A_TIME = 256
 
 
-def wilson_interval(hits: int, count: int, z: float = 1.96) -> tuple[float, float]:
-    """For a share of independent trials; 95% by default."""
-    centre = (hits + z**2 / 2) / (count + z**2)
-    half = z * math.sqrt(hits * (count - hits) / count + z**2 / 4) / (count + z**2)
-    return max(0.0, centre - half), min(1.0, centre + half)
+def wilson_interval(hits: int, count: int, level: float = 0.95) -> tuple[float, float]:
+    """For a share of independent trials."""
+    low, high = stats.binomtest(hits, count).proportion_ci(level, "wilson")
+    return float(low), float(high)
 
 
 def score(
-    probabilities: np.ndarray, truth: np.ndarray, labels: list[str], multi_label: bool
+    probabilities: np.ndarray, truth: np.ndarray, labels: list[str], task: Task
 ) -> dict[str, Any]:
-    """`truth` is booleans [images, classes]. An image is right when all its labels are."""
-    predicted = decisions(probabilities, multi_label)
-    right = (predicted == truth).all(1)
-    per_class = [
-        {"label": label, **_class_scores(probabilities[:, n], predicted[:, n], truth[:, n])}
-        for n, label in enumerate(labels)
-    ]
+    """`truth` is booleans [images, classes]."""
+    predicted, right = task.decide(probabilities), task.is_right(probabilities, truth)
+    per_class = _per_class(probabilities, predicted, truth, labels)
 
     def mean(key: str) -> float | None:
         values = [row[key] for row in per_class if row["images"] and row[key] is not None]
         return float(np.mean(values)) if values else None
 
-    if multi_label:
-        calibration = _calibration(probabilities.ravel(), truth.ravel())
-    else:
-        calibration = _calibration(probabilities.max(1), right)
     metrics = {
         "images": len(truth),
         "accuracy": float(right.mean()),
         "accuracy_interval": wilson_interval(int(right.sum()), len(right)),
         **{key: mean(key) for key in ("precision", "recall", "f1", "auc")},
-        **calibration,
-        "multi_label": multi_label,
+        **_calibration(*task.claims(probabilities, truth)),
+        "multi_label": not task.is_exclusive,
         "per_class": per_class,
         "warnings": [],
     }
-    if not multi_label:
+    if task.is_exclusive:
         metrics |= _confusion(truth.argmax(1), predicted.argmax(1), labels)
     if (predicted == predicted[0]).all() and not (truth == truth[0]).all():
         answer = ", ".join(labels[n] for n in np.flatnonzero(predicted[0])) or "no class"
@@ -57,25 +50,38 @@ def score(
     return metrics
 
 
-def _class_scores(scores: np.ndarray, predicted: np.ndarray, truth: np.ndarray) -> dict[str, Any]:
-    hits, said, present = (int(each.sum()) for each in (predicted & truth, predicted, truth))
-    return {
-        "images": present,
-        "precision": hits / max(1, said),
-        "recall": hits / max(1, present),
-        "f1": 2 * hits / max(1, said + present),
-        "auc": _auc(scores, truth) if 0 < present < len(truth) else None,
-    }
+def _per_class(
+    probabilities: np.ndarray, predicted: np.ndarray, truth: np.ndarray, labels: list[str]
+) -> list[dict[str, Any]]:
+    # A column of zeros keeps scikit-learn from taking a lone class for a list of labels.
+    tables = (sparse.csr_array(np.pad(each, ((0, 0), (0, 1)))) for each in (truth, predicted))
+    precision, recall, f1, images = precision_recall_fscore_support(*tables, zero_division=0)
+    aucs = _aucs(probabilities, truth)
+    return [
+        {
+            "label": label,
+            "images": int(images[n]),
+            "precision": float(precision[n]),
+            "recall": float(recall[n]),
+            "f1": float(f1[n]),
+            "auc": None if np.isnan(aucs[n]) else float(aucs[n]),
+        }
+        for n, label in enumerate(labels)
+    ]
 
 
-def _auc(scores: np.ndarray, truth: np.ndarray) -> float:
-    """The chance that an image of the class outscores one that is not, with ties counting half.
+def _aucs(probabilities: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """Each class against the rest, from the Mann-Whitney U. NaN where either side has no image.
 
-    scikit-learn's takes a second to import, and milliseconds for each class.
+    scikit-learn's takes milliseconds for each class, and a model may have thousands.
     """
-    others, own = np.sort(scores[~truth]), scores[truth]
-    beaten = others.searchsorted(own, "left") + others.searchsorted(own, "right")
-    return float(beaten.mean() / (2 * len(others)))
+    inside, rank_sums = truth.sum(0), np.zeros(truth.shape[1])
+    for start in range(0, len(inside), CLASSES_RANKED_AT_A_TIME):
+        columns = slice(start, start + CLASSES_RANKED_AT_A_TIME)
+        ranks = stats.rankdata(probabilities[:, columns].T, axis=1)
+        rank_sums[columns] = (ranks * truth[:, columns].T).sum(1, dtype=float)
+    pairs = inside * (len(truth) - inside)
+    return (rank_sums - inside * (inside + 1) / 2) / np.where(pairs > 0, pairs, np.nan)
 
 
 def _calibration(confidence: np.ndarray, right: np.ndarray) -> dict[str, Any]:
@@ -89,11 +95,6 @@ def _calibration(confidence: np.ndarray, right: np.ndarray) -> dict[str, Any]:
             if count
         ],
     }
-
-
-def confusion_counts(truth: np.ndarray, predicted: np.ndarray, classes: np.ndarray) -> np.ndarray:
-    """Rows are true classes and columns predicted ones, for the given class ids."""
-    return (truth[:, None] == classes).T.astype(np.float64) @ (predicted[:, None] == classes)
 
 
 def commonest_confusions(truth: np.ndarray, predicted: np.ndarray) -> list[tuple[Any, int]]:
@@ -110,8 +111,8 @@ def _confusion(truth: np.ndarray, predicted: np.ndarray, labels: list[str]) -> d
         ]
     }
     if len(labels) <= FULL_MATRIX_CLASSES:
-        matrix = confusion_counts(truth, predicted, np.arange(len(labels)))
-        confusion["confusion_matrix"] = matrix.astype(int).tolist()
+        matrix = confusion_matrix(truth, predicted, labels=range(len(labels)))
+        confusion["confusion_matrix"] = matrix.tolist()
     return confusion
 
 

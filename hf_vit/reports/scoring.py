@@ -10,6 +10,7 @@ from hf_vit.console import progress
 from hf_vit.data.catalog import classes_of
 from hf_vit.data.examples import Example
 from hf_vit.errors import HfVitError
+from hf_vit.heads.task import Task, truth_table
 from hf_vit.inference.classifier import Classifier
 from hf_vit.reports.metrics import score
 
@@ -22,8 +23,8 @@ class Scored:
     evaluated_on: str
     left_out: dict[str, int] = field(default_factory=dict)
 
-    def metrics(self, classifier: Classifier) -> dict[str, Any]:
-        metrics = score(self.probabilities, self.truth, classifier.labels, classifier.multi_label)
+    def metrics(self, labels: list[str], task: Task) -> dict[str, Any]:
+        metrics = score(self.probabilities, self.truth, labels, task)
         metrics["warnings"] += [
             f"{count:,} images were left out, {LEFT_OUT[why]}."
             for why, count in self.left_out.items()
@@ -32,6 +33,10 @@ class Scored:
         return {"evaluated_on": self.evaluated_on, **metrics, "left_out": self.left_out}
 
 
+NO_RECORD = (
+    "There is no whole record of the images that this model was trained on, so any of them in "
+    "this data are scored as new. The record is in the .run folder that training made."
+)
 LEFT_OUT = {
     "trained_on": "because the model was trained on them",
     "unknown_class": "because the model does not have their class",
@@ -53,18 +58,15 @@ def match_classes(names: list[str], classifier: Classifier) -> dict[str, int]:
     return ids
 
 
-def truth_table(examples: list[Example], ids: dict[str, int], classes: int) -> np.ndarray:
-    truth = np.zeros((len(examples), classes), bool)
-    for row, example in zip(truth, examples, strict=True):
-        row[[ids[label] for label in example.labels or ()]] = True
-    return truth
+def truth_of(examples: list[Example], ids: dict[str, int], classes: int) -> np.ndarray:
+    return truth_table([[ids[label] for label in each.labels or ()] for each in examples], classes)
 
 
 def score_examples(
     classifier: Classifier, examples: list[Example], evaluated_on: str, trained: Collection[bytes]
 ) -> Scored:
     """Leaves out what the model was trained on, and classes that it does not have."""
-    if not classifier.multi_label and any(len(each.labels or ()) != 1 for each in examples):
+    if classifier.task.is_exclusive and any(len(each.labels or ()) != 1 for each in examples):
         raise HfVitError("The data has several labels an image, but the model gives only one.")
     ids = match_classes(classes_of(examples), classifier)
     fresh = [example for example in examples if example.digest not in trained]
@@ -81,5 +83,5 @@ def score_examples(
         "unreadable": int((~readable).sum()),
     }
     used = [example for example, ok in zip(known, readable, strict=True) if ok]
-    truth = truth_table(used, ids, len(classifier.labels))
+    truth = truth_of(used, ids, len(classifier.labels))
     return Scored(used, probabilities[readable], truth, evaluated_on, left_out)

@@ -59,7 +59,10 @@ class Imitation:
     """The distance from the teacher's tokens after every second block, and at the end."""
 
     def __init__(self, job: Job, teacher: Encoder) -> None:
-        self.runtime, self.teacher = job.runtime, copy.deepcopy(teacher).eval()
+        self.runtime, self.teacher = (
+            job.runtime,
+            copy.deepcopy(teacher).eval().requires_grad_(False),
+        )
         self.teacher.config.stock_rounding = False
         self.runtime.place(self.teacher)
 

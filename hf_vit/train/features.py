@@ -1,68 +1,85 @@
-"""One pass of the frozen encoder over the images, kept on disk and resumed where it stopped."""
+"""A run's way to features: ask the store, and encode only what it lacks, on every process."""
 
 import copy
-import os
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
-import torch
 from accelerate.utils import gather_object
-from torch import Tensor
 
 from hf_vit.console import progress
-from hf_vit.data.examples import Example
+from hf_vit.data.examples import Example, Source
 from hf_vit.data.parallel import batched
-from hf_vit.errors import HfVitError
-from hf_vit.inference.runtime import pixel_batches, within_memory
+from hf_vit.data.preprocess import Preprocessing
+from hf_vit.features.embedder import Embedder
+from hf_vit.features.store import Features, FeatureStore
+from hf_vit.models.base import Encoder
+from hf_vit.models.config import Part, read_out
 from hf_vit.train.job import Job
-from hf_vit.weights.load import Loaded
 
 # Each process encodes this many batches between writes.
 BATCHES_A_WRITE = 8
 
 
-def extract_features(
-    job: Job, loaded: Loaded, examples: list[Example], resume: bool = True
-) -> Tensor | None:
-    """fp16 [images, pooled size], mapped from the disk. Only the first process gets them."""
-    runtime, preprocessing, processes = job.runtime, loaded.preprocessing, job.processes
-    encoder = copy.deepcopy(loaded.encoder).eval()
-    runtime.place(encoder)
-    file, width = (
-        job.work / ("features.f16" if resume else "scratch.f16"),
-        encoder.config.pooled_size,
-    )
-    size, world = runtime.batch_size(preprocessing), processes.num_processes
-    stride = size * BATCHES_A_WRITE * world
+class ReadOut(NamedTuple):
+    """What a head reads, as the fields of a config."""
 
-    def keep_whole_writes() -> int:
-        file.touch()
-        rows = file.stat().st_size // (2 * width) if resume else 0
-        rows = rows if rows == len(examples) else rows // stride * stride
-        os.truncate(file, rows * 2 * width)
-        return rows
+    pooling: str
+    extra_pooled_blocks: list[int]
 
-    done = job.on_first(keep_whole_writes)
-    # Batches are dealt out in turn, so that they are the same on any number of processes.
-    dealt = list(batched(examples[done:], size))
-    mine = (each.source for batch in dealt[processes.process_index :: world] for each in batch)
-    batches = pixel_batches(mine, preprocessing, size)
-    with progress("Reading features", total=len(examples) - done) as bar:
-        for turn in batched(dealt, BATCHES_A_WRITE * world):
-            parts = []
-            for place in range(processes.process_index, len(turn), world):
-                pixels = preprocessing.normalize(runtime.send(next(batches).whole()))
-                with torch.inference_mode(), runtime.autocast():
-                    pooled = within_memory(
-                        lambda x: encoder(x, pooled_only=True).pooler_output, pixels
-                    )
-                parts.append((place, pooled.half().cpu().numpy()))
-                bar.update(min(len(pixels) * world, bar.total - bar.n))
-            block = np.concatenate([rows for _, rows in sorted(gather_object(parts))])
-            if not np.isfinite(block).all():
-                raise HfVitError("The base model's features are not finite. Try --dtype float32.")
-            if processes.is_main_process:
-                with file.open("ab") as stream:
-                    stream.write(block.data)
-    if not processes.is_main_process:
-        return None
-    return torch.from_numpy(np.memmap(file, np.float16, "c", shape=(len(examples), width)))
+    @property
+    def parts(self) -> list[Part]:
+        return read_out(*self)
+
+
+def candidate_read_outs(encoder: Encoder) -> list[ReadOut]:
+    """From least to most.
+
+    Earlier blocks tell textures apart, as in tissue or materials, but mislead when a class has
+    only a few examples.
+    """
+    depth = len(encoder.blocks)
+    every_sixth = sorted({depth * sixth // 6 - 1 for sixth in range(1, 6)} - {-1})
+    poolings = [each for each in encoder.config.poolings if "class" in each] or ["mean"]
+    candidates = [ReadOut(pooling, []) for pooling in poolings]
+    for blocks in (every_sixth[-2:], every_sixth):
+        if blocks and ReadOut(poolings[-1], blocks) not in candidates:
+            candidates.append(ReadOut(poolings[-1], blocks))
+    return candidates
+
+
+def features_of(
+    job: Job, encoder: Encoder, preprocessing: Preprocessing, examples: list[Example]
+) -> Features | None:
+    """With every part that a head might read. Only the first process gets them."""
+    parts = sorted({*candidate_read_outs(encoder)[-1].parts, *encoder.config.read_out})
+    sources = {example.digest: example.source for example in examples}
+    store = None
+    if job.processes.is_main_process:
+        store = FeatureStore(job.features_folder, encoder, parts, preprocessing, job.runtime)
+        job.stores[store.file] = store
+    missing = job.on_first(lambda: store.missing(sources) if store else [])
+    if missing:
+        embedder = Embedder(copy.deepcopy(encoder), preprocessing, job.runtime)
+        done = 0
+        for features in _encode(job, embedder, parts, [sources[digest] for digest in missing]):
+            if store:
+                store.add(missing[done : done + len(features)], features)
+            done += len(features)
+    return store and store.get([example.digest for example in examples])
+
+
+def _encode(
+    job: Job, embedder: Embedder, parts: list[Part], images: list[Source]
+) -> Iterator[np.ndarray]:
+    """In order. Batches are dealt out in turn, so they are the same on any number of processes."""
+    rank, world = job.processes.process_index, job.processes.num_processes
+    batches = list(batched(images, job.runtime.batch_size(embedder.preprocessing)))
+    mine = embedder.batches(image for batch in batches[rank::world] for image in batch)
+    with progress("Reading features", total=len(images)) as bar:
+        for turn in batched(batches, BATCHES_A_WRITE * world):
+            encoded = []
+            for place in range(rank, len(turn), world):
+                encoded.append((place, embedder.embed(next(mine).whole(), parts)))
+                bar.update(min(len(turn[place]) * world, len(images) - bar.done))
+            yield np.concatenate([features for _, features in sorted(gather_object(encoded))])

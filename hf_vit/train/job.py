@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,10 +16,11 @@ from accelerate.utils import broadcast_object_list
 from hf_vit.data.examples import Example
 from hf_vit.data.parallel import core_count
 from hf_vit.errors import HfVitError
-from hf_vit.inference.runtime import Runtime, choose_device
+from hf_vit.features.runtime import Runtime, choose_device
+from hf_vit.features.store import FeatureStore
 from hf_vit.train.options import Options
-from hf_vit.weights.folder import work_folder
-from hf_vit.weights.load import Loaded
+from hf_vit.weights.folder import features_folder, work_folder
+from hf_vit.weights.load import Loaded, weights_digest
 
 T = TypeVar("T")
 
@@ -58,7 +59,13 @@ class Job:
     options: Options
     processes: PartialState
     runtime: Runtime
-    work: Path  # caches and checkpoints of this very data and these very options
+    out: Path
+    work: Path  # the checkpoints of this very data and these very options
+    stores: dict[Path, FeatureStore] = field(default_factory=dict)  # those that it has used
+
+    @property
+    def features_folder(self) -> Path:
+        return features_folder(self.out)
 
     @classmethod
     def begin(
@@ -72,7 +79,7 @@ class Job:
     ) -> "Job":
         setting = (processes.num_processes, runtime.device.type, runtime.dtype)
         work = work_folder(out, _fingerprint(options, start, examples, setting))
-        return cls(options, processes, runtime, work)
+        return cls(options, processes, runtime, out, work)
 
     def on_first(self, function: Callable[[], T]) -> T:
         """Run on the first process alone, and give every process the result."""
@@ -81,12 +88,10 @@ class Job:
 
 
 def _fingerprint(options: Options, start: Loaded, examples: Iterable[Example], setting: Any) -> str:
-    """Differs whenever anything differs that a cache or checkpoint depends on."""
-    described = asdict(options) | {"chosen": sorted(options.chosen)}
-    facts = [described, start.model.config.to_dict(), asdict(start.preprocessing), setting]
+    """Differs whenever anything differs that a checkpoint depends on."""
+    model = [start.model.config.to_dict(), weights_digest(start.model)]
+    facts = [asdict(options), model, asdict(start.preprocessing), setting]
     digest = hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode())
-    for tensor in start.model.state_dict().values():
-        digest.update(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
     for example in examples:
         digest.update(
             example.digest + repr((example.labels, example.split, example.group)).encode()

@@ -8,16 +8,26 @@ from hf_vit.data.examples import VALIDATION_SHARE, DataOptions, option
 # The config fields that pretrained weights leave free, and those that a new Linformer adds.
 FREE_FIELDS = {"dropout", "attention_dropout", "drop_path_rate", "shift_windows"}
 SHORTENING_FIELDS = ("k", "sharing")
+# In the order that they run in.
+STAGES = ("probe", "stop-if-enough", "tune", "blend", "refit", "keep-better")
 
 
 @dataclass(frozen=True)
 class Options(DataOptions):
     model: str = option("vit", "vit, swin, linformer, vt, a model folder or a Hub id")
     effort: Literal["fast", "balanced", "full"] = option("balanced", "fast, balanced or full")
+    stages: tuple[str, ...] = option(("probe",), f"in place of the effort's: {', '.join(STAGES)}")
     pretrained: bool = option(True, "false starts from random weights")
     preset: str | None = option(None, "size of a new model, such as Ti, S or B")
     image_size: int | None = option(None, "side of the model's input, in pixels", ge=8, le=4096)
-    image_scale: float = option(1.0, "that side, as a share of the base model's", gt=0, le=8)
+    image_scale: float | None = option(
+        None, "that side, as a share of the base model's", gt=0, le=8
+    )
+    pretrained_scale: float = option(
+        1.0, "that share by default, for a base that hf-vit has not trained", gt=0, le=8
+    )
+    early_scale: float = option(1.0, "share of that side for the first half of tuning", gt=0, le=1)
+    keep_classes: bool = option(True, "false drops the classes of a model that is continued")
     seed: int = option(0, "for splits, shuffling, augmentation and new weights", ge=0, lt=2**32)
     validation_share: float = option(
         VALIDATION_SHARE, "held out when the data has no validation split", gt=0, le=0.5
@@ -34,6 +44,7 @@ class Options(DataOptions):
     tuned_share: float = option(1.0, "share of the blocks that are tuned, from the top", ge=0, le=1)
     layer_decay: float = option(1.0, "learning rate of a block relative to the next", gt=0, le=1)
     epoch_decay: float | None = option(None, "step the rate by this each epoch", gt=0, le=1)
+    step_limit: int | None = option(None, "tuning is shortened to this many steps", ge=1)
     lora_rank: int | None = option(None, "tune LoRA adapters of this rank, merged on save", ge=1)
     distill_steps: int | None = option(None, "steps that turn a ViT into a Linformer", ge=0)
     device: str | None = option(None, "cpu, cuda or mps; by default a GPU if there is one")
@@ -42,8 +53,6 @@ class Options(DataOptions):
     # Checked fields of TrainingArguments and of the model's config.
     trainer: dict[str, Any] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict)
-    # The names that the user's recipe and flags set, as opposed to the effort's defaults.
-    chosen: frozenset[str] = frozenset()
 
     @property
     def converts(self) -> bool:

@@ -1,127 +1,132 @@
-"""A head on a frozen encoder: the first stage of every effort, and the last after tuning."""
+"""A head on a frozen encoder: the first stage of every effort, and a late one after tuning."""
 
 from dataclasses import replace
-from itertools import compress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from hf_vit.data.preprocess import Preprocessing
 from hf_vit.data.splits import ALWAYS_TRAIN, assign_folds
+from hf_vit.features.store import Features
+from hf_vit.heads.continuing import continue_probe
+from hf_vit.heads.linear_probe import FULL_STEPS, ROUGH_STEPS, Head
+from hf_vit.heads.selection import select_probe
 from hf_vit.models.base import Encoder, ImageClassifier
-from hf_vit.train.features import extract_features
-from hf_vit.train.head import ROUGH_STEPS, Head, calibrate, choose_head
+from hf_vit.train.earlier import Earlier
+from hf_vit.train.features import ReadOut, candidate_read_outs, features_of
 from hf_vit.train.job import TUNING, Job, complete_checkpoints
-from hf_vit.train.task import Outcome, Task
-from hf_vit.weights.load import Loaded, assemble, reconfigured
+from hf_vit.train.trained import HeldOut, Trained
+from hf_vit.train.training_set import TrainingSet
+from hf_vit.weights.load import Loaded
 
 FOLDS = 5
 
 
-class Probe(NamedTuple):
-    outcome: Outcome
-    # A head that has not seen the validation images, for tuning to start from and to beat.
+class Probed(NamedTuple):
+    trained: Trained
+    # With a head that has not seen the validation images, for tuning to start from and to beat.
     start: ImageClassifier
     validation_logits: Tensor
-    error_rate: float
 
 
-def _readings(encoder: Encoder) -> list[dict[str, Any]]:
-    """What a head might read, from least to most.
+class _Fit(NamedTuple):
+    """What the first process works out and sends to the others."""
 
-    Earlier blocks tell textures apart, as in tissue or materials, but mislead when a class has
-    only a few examples.
-    """
-    depth = len(encoder.blocks)
-    earlier = sorted({depth * sixth // 6 - 1 for sixth in range(1, 6)} - {-1})
-    poolings = [each for each in encoder.config.poolings if "class" in each] or ["mean"]
-    readings = [(pooling, list[int]()) for pooling in poolings]
-    readings += [(poolings[-1], blocks) for blocks in (earlier[-2:], earlier) if blocks]
-    return [{"pooling": pooling, "extra_pooled_blocks": blocks} for pooling, blocks in readings]
+    read_out: ReadOut
+    head: Head
+    head_without_validation: Head
+    held_out: Tensor  # rows of the pool
+    held_out_logits: Tensor
+    validation_logits: Tensor
+    learning_curve: list[tuple[int, float]]
 
 
-def _columns(encoder: Encoder, reading: dict[str, Any]) -> Tensor:
-    """Where a reading lies in the features of the fullest one. Blocks are in rising order."""
-    config, own = encoder.config, reconfigured(encoder.config, **reading)
-    skipped_mean = config.block_widths[-1] if own.pooling != config.pooling else 0
-    return torch.arange(own.pooled_size) + config.pooled_size - own.pooled_size - skipped_mean
+def fit_probe(job: Job, start: Loaded, data: TrainingSet, earlier: Earlier) -> Probed:
+    encoder = start.encoder
+    features = features_of(job, encoder, start.preprocessing, data.train + data.validation)
+    fit = job.on_first(lambda: _fit(job, encoder, features, data, earlier))
+    held_out = [data.pool[row] for row in fit.held_out]
+    trained = Trained(
+        model=data.classifier(encoder, fit.head, **fit.read_out._asdict()),
+        learnt_from=data.pool,
+        held_out=HeldOut(held_out, fit.held_out_logits, "cross-validation"),
+        facts={"trained": "a linear head on the frozen encoder"},
+    )
+    if fit.learning_curve:
+        lines = {"the head, on held-out images": fit.learning_curve}
+        trained.curves.append({"x": "Training images", "y": "Accuracy", "lines": lines})
+    to_tune = trained.model
+    if "tune" in job.options.stages:
+        to_tune = data.classifier(encoder, fit.head_without_validation, **fit.read_out._asdict())
+    return Probed(trained, to_tune, fit.validation_logits)
 
 
-def _resumed_width(job: Job) -> int | None:
-    """Of the head in a checkpoint. A close choice could fall otherwise the second time."""
+def _fit(
+    job: Job, encoder: Encoder, features: Features | None, data: TrainingSet, earlier: Earlier
+) -> _Fit:
+    assert features is not None
+    pool, targets = features.subset(slice(len(data.pool))), data.targets(data.pool)
+    folds = torch.tensor(assign_folds(data.pool, FOLDS, job.options.seed, earlier.seen))
+    device = job.runtime.device
+    if earlier.head is None:
+        read_outs = _still_possible(candidate_read_outs(encoder), encoder, job)
+        selection = select_probe(
+            [pool.read_out(r.parts) for r in read_outs], targets, folds, device
+        )
+    else:
+        read_outs = [ReadOut(encoder.config.pooling, list(encoder.config.extra_pooled_blocks))]
+        own = pool.read_out(read_outs[0].parts)
+        selection = continue_probe(earlier.head, earlier.statistics, own, targets, folds, device)
+    stages, is_training = job.options.stages, torch.arange(len(pool)) < len(data.train)
+    may_be_kept = "tune" not in stages or not {"stop-if-enough", "keep-better"}.isdisjoint(stages)
+    head = without_validation = selection.fit() if may_be_kept else None
+    if without_validation is None or ("tune" in stages and not is_training.all()):
+        without_validation = selection.fit(is_training, FULL_STEPS if may_be_kept else ROUGH_STEPS)
+    read_out = read_outs[selection.read_out]
+    validation = features.subset(slice(len(data.train), None)).read_out(read_out.parts)
+    return _Fit(
+        read_out,
+        head or without_validation,
+        without_validation,
+        selection.held_out,
+        selection.logits,
+        without_validation(validation),
+        selection.learning_curve(folds) if len(selection.held_out) else [],
+    )
+
+
+def _still_possible(read_outs: list[ReadOut], encoder: Encoder, job: Job) -> list[ReadOut]:
+    """A resumed run has its checkpoint's: a close choice could fall otherwise the second time."""
+    widths = encoder.config.block_widths
     for folder in complete_checkpoints(job.work / TUNING)[-1:]:
         for file in folder.glob("*.safetensors"):
             with safe_open(file, "pt") as tensors:
                 for name in filter(lambda name: name.endswith("head.weight"), tensors.keys()):
-                    return tensors.get_slice(name).get_shape()[1]
-    return None
+                    width = tensors.get_slice(name).get_shape()[1]
+                    return [r for r in read_outs if sum(widths[p.block] for p in r.parts) == width]
+    return read_outs
 
 
-def fit_probe(job: Job, start: Loaded, task: Task) -> Probe:
-    readings = _readings(start.encoder)
-    encoder = assemble(
-        reconfigured(start.encoder.config, **readings[-1]), start.encoder.state_dict()
-    )
-    features = extract_features(job, replace(start, model=encoder), task.train + task.validation)
-    targets, pooled = task.targets(task.pool), len(task.pool)
-    width = job.on_first(lambda: _resumed_width(job))
-    columns = [_columns(encoder, reading) for reading in readings]
-    allowed = [width in (None, len(each)) for each in columns]
-    readings, candidates = list(compress(readings, allowed)), list(compress(columns, allowed))
-
-    def fit() -> tuple[int, Head, Head, Tensor, Tensor, Tensor, list[tuple[int, float]]]:
-        assert features is not None
-        folds = torch.tensor(assign_folds(task.pool, FOLDS, job.options.seed))
-        choice = choose_head(features[:pooled], candidates, targets, folds, job.runtime.device)
-        factor = calibrate(choice.logits, targets.take(choice.held_out))[0]
-        effort, only_train = job.options.effort, torch.arange(pooled) < len(task.train)
-        if effort == "full":  # Its head is only a start, and is never kept.
-            head = unseen = choice.fit(only_train, ROUGH_STEPS).scaled(factor)
-        else:
-            head = unseen = choice.fit().scaled(factor)
-        if effort == "balanced" and not only_train.all():
-            unseen = choice.fit(only_train).scaled(factor)
-        validation = unseen(features[len(task.train) :, choice.problem.columns])
-        curve = choice.learning_curve(folds) if len(choice.held_out) else []
-        logits = choice.logits * factor
-        return choice.candidate, head, unseen, choice.held_out, logits, validation, curve
-
-    chosen, head, unseen, rows, logits, validation, curve = job.on_first(fit)
-    wrong = ~targets.take(rows).right(logits)
-    outcome = Outcome(
-        model=task.classifier(encoder, head, **readings[chosen]),
-        learnt_from=task.pool,
-        held_out=[task.pool[row] for row in rows],
-        logits=logits,
-        evaluated_on="cross-validation",
-        facts={"trained": "a linear head on the frozen encoder"},
-    )
-    if curve:
-        lines = {"the head, on held-out images": curve}
-        outcome.curves.append({"x": "Training images", "y": "Accuracy", "lines": lines})
-    start_model = task.classifier(encoder, unseen, **readings[chosen])
-    return Probe(outcome, start_model, validation, wrong.sum().item() / max(1, len(wrong)))
-
-
-def refit_head(job: Job, start: Loaded, tuned: Outcome, task: Task) -> Outcome:
+def refit_head(
+    job: Job, tuned: Trained, preprocessing: Preprocessing, data: TrainingSet
+) -> Trained:
     """A head fitted to convergence on plain pictures beats the one that tuning leaves.
 
     The encoder has seen the training images, so only validation can choose and calibrate.
     """
-    encoder, examples = tuned.model.encoder, task.train + task.validation
-    features = extract_features(job, replace(start, model=encoder), examples, resume=False)
+    encoder, examples = tuned.model.encoder, data.train + data.validation
+    features = features_of(job, encoder, preprocessing, examples)
 
     def fit() -> tuple[Head, Tensor]:
         assert features is not None
-        rows, targets = torch.arange(len(examples)), task.targets(examples)
-        folds = torch.where(rows < len(task.train), ALWAYS_TRAIN, 0)
-        columns = torch.arange(features.shape[1])
-        choice = choose_head(features, [columns], targets, folds, job.runtime.device)
-        factor = calibrate(choice.logits, targets.take(choice.held_out))[0]
-        return choice.fit(rows < len(task.pool)).scaled(factor), choice.logits * factor
+        rows, own = torch.arange(len(examples)), features.read_out(encoder.config.read_out)
+        folds = torch.where(rows < len(data.train), ALWAYS_TRAIN, 0)
+        selection = select_probe([own], data.targets(examples), folds, job.runtime.device)
+        return selection.fit(rows < len(data.pool)), selection.logits
 
     head, logits = job.on_first(fit)
-    return replace(
-        tuned, model=task.classifier(encoder, head), learnt_from=task.pool, logits=logits
-    )
+    held_out = replace(tuned.held_out, logits=logits)
+    model = data.classifier(encoder, head)
+    return replace(tuned, model=model, learnt_from=data.pool, held_out=held_out)

@@ -16,7 +16,7 @@ import yaml
 
 from hf_vit.errors import HfVitError
 from hf_vit.models import ARCHITECTURES
-from hf_vit.train.options import FREE_FIELDS, Options
+from hf_vit.train.options import FREE_FIELDS, STAGES, Options
 
 RECIPES = Path(__file__).with_name("recipes")
 MAX_RECIPE_BYTES, MAX_NESTING = 100_000, 5
@@ -36,6 +36,12 @@ MANAGED = {
     "remove_unused_columns": "nothing: it is always off",
     "label_names": "--label-column",
 }
+# With nothing to start from, there is no head to fit first and no size to work up to.
+FROM_RANDOM_WEIGHTS = {"stages": ["tune"], "early_scale": 1}
+TUNING_OPTIONS = (
+    *("flips", "min_crop", "colour_jitter", "trivial_augment", "mixup", "muon", "tuned_share"),
+    *("layer_decay", "epoch_decay", "lora_rank", "early_scale", "step_limit"),
+)
 _OWN = {field.name: field for field in dataclasses.fields(Options) if field.metadata}
 
 
@@ -124,6 +130,8 @@ def _checked(name: str, value: Any, hint: Any) -> Any:
         "channels",
     ):
         value = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    if name == "stages" and isinstance(value, str):
+        value = value.strip("[]").replace(",", " ").split()
     readings = [os.fspath(value) if isinstance(value, os.PathLike) else value]
     if isinstance(value, str):
         word = value.strip().lower()
@@ -163,6 +171,23 @@ def _check_trainer(settings: dict[str, Any]) -> None:
             raise HfVitError(f"report_to: {min(missing)} is not installed. Install it with pip.")
 
 
+def _check_stages(options: Options) -> None:
+    stages = options.stages
+    needs = {"stop-if-enough": {"probe", "tune"}, "blend": {"probe", "refit"}, "refit": {"tune"}}
+    needs["keep-better"] = {"probe", "tune"}
+    if not stages or list(stages) != [name for name in STAGES if name in stages]:
+        raise HfVitError(f"stages must be some of {', '.join(STAGES)}, in that order.")
+    for name in stages:
+        if lacking := needs.get(name, set()) - set(stages):
+            raise HfVitError(f"The stage {name} needs the stage {min(lacking)}.")
+    idle = {name for name in TUNING_OPTIONS if getattr(options, name) != getattr(Options, name)}
+    idle |= options.trainer.keys() - {"bf16", "fp16", "use_cpu"}
+    if idle and "tune" not in stages:
+        raise HfVitError(
+            f"{min(idle)} has no effect with --effort fast, or without the stage tune."
+        )
+
+
 def resolve(
     recipe: str | os.PathLike | None, flags: Mapping[str, Any], architecture: str | None = None
 ) -> Options:
@@ -184,7 +209,8 @@ def resolve(
     scratch = not _checked("pretrained", chosen.get("pretrained", True), bool)
     effort = chosen.get("effort", "full" if scratch else Options.effort)
     effort = _checked("effort", effort, own_types["effort"])
-    settings = _flatten(read_recipe(effort), architecture) | chosen | {"effort": effort}
+    settings = _flatten(read_recipe(effort), architecture)
+    settings |= (FROM_RANDOM_WEIGHTS if scratch else {}) | chosen | {"effort": effort}
     own, trainer, config = {}, {}, {}
     config_types = _config_types(architecture)
     for name, value in settings.items():
@@ -209,4 +235,6 @@ def resolve(
     _check_trainer(trainer)
     if scratch and effort != "full":
         raise HfVitError(f"--effort {effort} needs pretrained weights. Use --effort full.")
-    return Options(**own, trainer=trainer, config=config, chosen=frozenset(chosen))
+    options = Options(**own, trainer=trainer, config=config)
+    _check_stages(options)
+    return options

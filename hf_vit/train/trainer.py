@@ -18,11 +18,12 @@ from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArgu
 
 from hf_vit.console import progress, say
 from hf_vit.data.augment import DRAWS, Augmentation
+from hf_vit.data.cached import CachedPreprocessing
 from hf_vit.data.examples import Example
-from hf_vit.data.kept import Keeping
 from hf_vit.data.parallel import core_count, map_ahead
 from hf_vit.data.preprocess import Preprocessing
-from hf_vit.errors import HfVitError
+from hf_vit.errors import Diverged, HfVitError
+from hf_vit.models.fast import WeightCache, frozen_weights
 from hf_vit.train.job import COMPLETE, Job, complete_checkpoints
 from hf_vit.train.muon import Muon
 
@@ -32,17 +33,16 @@ Objective = Callable[[nn.Module, Tensor, Tensor], tuple[Tensor, Tensor]]
 MOST_STEPS_BETWEEN_SAVES = 1000
 
 
-class Diverged(HfVitError):
-    """The loss stopped being a finite number."""
-
-
 class _Collate:
     """Row numbers to a uint8 batch. As a transform of the data set, it would be hashed whole."""
 
     def __init__(self, examples: list[Example], preprocessing: Preprocessing) -> None:
-        self.sources, self.images = [each.source for each in examples], Keeping.of(preprocessing)
+        self.sources, self.images = (
+            [each.source for each in examples],
+            CachedPreprocessing.of(preprocessing),
+        )
         # Now, on every core, and so that the workers share them.
-        new = [source for source in self.sources if source not in self.images.kept]
+        new = [source for source in self.sources if source not in self.images.pixels]
         for _ in map_ahead(self.images.load, new[: self.images.room]):
             pass
 
@@ -103,15 +103,14 @@ def training_arguments(job: Job, folder: str, images: int, **settings: Any) -> T
     return arguments
 
 
-class Watch(TrainerCallback):
+class ProgressCallback(TrainerCallback):
     """Shows progress, and stops at a loss that is not finite."""
 
     def __init__(self, title: str) -> None:
         self.title = title
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.bar = progress(self.title, total=state.max_steps, unit="step")
-        self.bar.n = self.bar.initial = self.bar.last_print_n = state.global_step
+        self.bar = progress(self.title, total=state.max_steps, unit="step", done=state.global_step)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.bar.update()
@@ -119,19 +118,19 @@ class Watch(TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         logs = kwargs["logs"]
         if not math.isfinite(logs.get("loss", 0) + logs.get("train_loss", 0)):
-            self.bar.close()
+            self.bar.shown.close()
             raise Diverged(
                 f"The loss is not finite at step {state.global_step}. Lower --learning-rate."
             )
         if "loss" in logs:
-            self.bar.set_postfix(loss=f"{logs['loss']:.3f}", refresh=False)
+            self.bar.shown.set_postfix(loss=f"{logs['loss']:.3f}", refresh=False)
         if "eval_accuracy" in logs:
-            self.bar.set_description(
+            self.bar.shown.set_description(
                 f"{self.title} (validation {logs['eval_accuracy']:.1%})", False
             )
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.bar.close()
+        self.bar.shown.close()
 
 
 class ImageTrainer(Trainer):
@@ -156,7 +155,7 @@ class ImageTrainer(Trainer):
             train_dataset=_rows(0, len(train)),
             eval_dataset=_rows(len(train), len(validation)),
             data_collator=_Collate(train + validation, preprocessing),
-            callbacks=[Watch(title)],
+            callbacks=[ProgressCallback(title)],
             **arguments,
         )
         self.remove_callback(PrinterCallback)
@@ -165,8 +164,10 @@ class ImageTrainer(Trainer):
         self.preprocessing, self.objective, self.rate_of = preprocessing, objective, rate_of
         self.early_size = early_size or preprocessing.size
         # A pretrained BatchNorm keeps its statistics, which small batches would only blur.
-        modules = self.model.modules() if options.pretrained else ()
-        self.settled_norms = [each for each in modules if isinstance(each, nn.BatchNorm2d)]
+        self.settled_norms = []
+        if options.pretrained:
+            self.settled_norms = [m for m in self.model.modules() if isinstance(m, nn.BatchNorm2d)]
+        self.packed: WeightCache = {}  # of the blocks that are not tuned
         self.augment = Augmentation(
             options.min_crop, options.flips, options.colour_jitter, options.trivial_augment
         )
@@ -188,7 +189,8 @@ class ImageTrainer(Trainer):
             size = self.early_size if is_early else self.preprocessing.size
             with torch.autocast(pixels.device.type, enabled=False):
                 pixels = self.augment(pixels, torch.from_numpy(draws), size)
-        loss, logits = self.objective(model, self.preprocessing.normalize(pixels), rows)
+        with frozen_weights(self.packed):
+            loss, logits = self.objective(model, self.preprocessing.normalize(pixels), rows)
         return (loss, {"logits": logits}) if return_outputs else loss
 
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:

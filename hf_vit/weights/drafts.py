@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -14,6 +15,12 @@ from safetensors import SafetensorError
 from hf_vit.errors import HfVitError
 
 _DRAFT = re.compile(r"\.hf-vit-draft-(\d+)-\w+")
+
+
+@cache
+def _sweep_once(folder: Path) -> None:
+    """Writing many files into one folder must not list it each time."""
+    remove_abandoned_drafts(folder)
 
 
 def remove_abandoned_drafts(folder: Path) -> None:
@@ -29,7 +36,7 @@ def draft_folder(parent: Path, out: Path) -> Iterator[Path]:
     draft = None
     try:
         parent.mkdir(parents=True, exist_ok=True)
-        remove_abandoned_drafts(parent)
+        _sweep_once(parent)
         draft = tempfile.mkdtemp(prefix=f".hf-vit-draft-{os.getpid()}-", dir=parent)
         yield Path(draft)
     except (OSError, SafetensorError) as error:

@@ -22,7 +22,7 @@ from hf_vit.data.own import MARKER, RUN_SUFFIX
 from hf_vit.errors import HfVitError
 from hf_vit.weights.card import merge_edits
 from hf_vit.weights.drafts import draft_folder, remove_abandoned_drafts
-from hf_vit.weights.load import OPTIMIZED_FILES, PROCESSOR_FILE
+from hf_vit.weights.load import OPTIMIZED_FILES, PROCESSOR_FILE, STATISTICS_FILE
 
 MANIFEST, LOCK = ".hf-vit.json", ".lock"
 CARD_FILE, CONFIG_FILE, METRICS_FILE = "README.md", "config.json", "metrics.json"
@@ -36,6 +36,7 @@ MODEL_FILES = (
     PROCESSOR_FILE,
     CARD_FILE,
     METRICS_FILE,
+    STATISTICS_FILE,
     *OPTIMIZED_FILES,
 )
 _CODE = tuple(file.name for file in Path(models.__file__).parent.glob("[a-z]*.py"))
@@ -84,6 +85,10 @@ def run_folder(model_folder: Path) -> Path:
     """Where everything goes that shows or names the user's files."""
     folder = Path(os.path.abspath(model_folder))
     return folder.with_name(folder.name + RUN_SUFFIX)
+
+
+def features_folder(model_folder: Path) -> Path:
+    return run_folder(model_folder) / "features"
 
 
 def write_json(file: Path, content: Any) -> None:

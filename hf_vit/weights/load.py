@@ -16,7 +16,7 @@ import yaml
 from huggingface_hub import metadata_load, snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, StrictDataclassError
 from huggingface_hub.utils import httpx, tqdm
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -37,6 +37,7 @@ DEFAULT_BASES = {
 CLASSIFIERS = {kind.config_class.model_type: kind for kind in ARCHITECTURES.values()}
 PROCESSOR_FILE = "preprocessor_config.json"
 OPTIMIZED_FILES = ("optimized.json", "optimized.safetensors")
+STATISTICS_FILE = "statistics.safetensors"
 NETWORK_ERRORS = (OSError, HfHubHTTPError, httpx.HTTPError)
 
 
@@ -78,7 +79,7 @@ def locate(name: str | os.PathLike) -> Path:
     if not is_hub_id(name):
         raise HfVitError(f"{name} is not a model folder, nor a Hub id such as owner/name.")
     try:
-        wanted = ["*.json", "model*.safetensors", "README.md", *OPTIMIZED_FILES]
+        wanted = ["*.json", "model*.safetensors", "README.md", *OPTIMIZED_FILES, STATISTICS_FILE]
         return Path(
             snapshot_download(
                 str(name), allow_patterns=wanted, ignore_patterns="*/*", tqdm_class=_Patient
@@ -169,6 +170,24 @@ def _read(folder: Path) -> Loaded:
 def identity(model: ImageClassifier) -> str:
     """Tells one trained model from another, by its head, which stays in fp32 everywhere."""
     return hashlib.sha256(model.head.weight.detach().cpu().numpy().tobytes()).hexdigest()
+
+
+def weights_digest(model: Encoder | ImageClassifier) -> str:
+    digest = hashlib.sha256()
+    for tensor in model.state_dict().values():
+        digest.update(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def read_companion(loaded: Loaded, name: str) -> dict[str, Tensor] | None:
+    """Tensors that lie beside the weights, if they were made for this very model."""
+    if not (loaded.is_ours and loaded.folder and (loaded.folder / name).exists()):
+        return None
+    tensors = read_tensors(loaded.folder / name)
+    with safe_open(loaded.folder / name, "pt") as file:
+        owner = (file.metadata() or {}).get("model")
+    has_head = isinstance(loaded.model, ImageClassifier)
+    return tensors if has_head and owner == identity(loaded.require_head()) else None
 
 
 def reconfigured(config: BaseConfig, **changes: Any) -> Any:

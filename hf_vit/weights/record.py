@@ -17,6 +17,8 @@ RECORD_FILE = "trained.json"
 
 class Record(NamedTuple):
     digests: frozenset[bytes] = frozenset()
+    # Those that the encoder itself learnt from. Format version 1 does not say.
+    tuned_on: frozenset[bytes] | None = frozenset()
     is_complete: bool = True  # False if the model continued one whose record was absent
 
 
@@ -32,9 +34,11 @@ def find_record(folder: Path | None, model: ImageClassifier) -> Record | None:
             try:
                 saved = json.loads(file.read_bytes())
                 digests = frozenset(map(bytes.fromhex, saved["images"]))
+                tuned_on = saved.get("tuned_on")
+                tuned_on = None if tuned_on is None else frozenset(map(bytes.fromhex, tuned_on))
             except (ValueError, KeyError):
                 raise HfVitError(f"{file} is damaged. Delete it to go on without it.") from None
-            return Record(digests, saved.get("complete", True))
+            return Record(digests, tuned_on, saved.get("complete", True))
     return None
 
 
@@ -47,12 +51,15 @@ def _candidates(own: Path) -> Iterator[Path]:
 def prepare_record(out: Path, model: ImageClassifier, record: Record) -> Path:
     """Beside the record of the model that is still in `out`, which holds until it is replaced."""
     name = identity(model)
-    images = sorted(digest.hex() for digest in record.digests)
+    saved = {
+        "model": name,
+        "complete": record.is_complete,
+        "images": sorted(map(bytes.hex, record.digests)),
+        "tuned_on": None if record.tuned_on is None else sorted(map(bytes.hex, record.tuned_on)),
+    }
     file = run_folder(out) / f"trained-{name[:16]}.json"
     with draft_file(file) as draft:
-        draft.write_text(
-            json.dumps({"model": name, "complete": record.is_complete, "images": images})
-        )
+        draft.write_text(json.dumps(saved))
     return file
 
 

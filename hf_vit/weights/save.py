@@ -7,6 +7,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from safetensors.torch import save as serialize
+from torch import Tensor
+
 from hf_vit.errors import HfVitError
 from hf_vit.models.base import ImageClassifier
 from hf_vit.weights.card import model_card
@@ -21,7 +24,15 @@ from hf_vit.weights.folder import (
     staged,
     write_json,
 )
-from hf_vit.weights.load import OPTIMIZED_FILES, PROCESSOR_FILE, Loaded, load_model, read_json
+from hf_vit.weights.load import (
+    OPTIMIZED_FILES,
+    PROCESSOR_FILE,
+    STATISTICS_FILE,
+    Loaded,
+    identity,
+    load_model,
+    read_json,
+)
 from hf_vit.weights.record import Record, find_record, prepare_record, settle_record
 
 
@@ -40,10 +51,16 @@ def describe_model(loaded: Loaded, folder: Path, metrics: dict[str, Any] | None)
         write_json(folder / METRICS_FILE, metrics)
 
 
+def write_companion(file: Path, tensors: dict[str, Tensor], model: ImageClassifier) -> None:
+    """For `read_companion`."""
+    own = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
+    file.write_bytes(serialize(own, {"model": identity(model)}))
+
+
 def copy_model(loaded: Loaded, folder: Path) -> None:
     """`write_model` for unchanged weights, whose card, metrics and optimized form still hold."""
     write_model(loaded, folder)
-    for name in (CARD_FILE, METRICS_FILE, *OPTIMIZED_FILES):
+    for name in (CARD_FILE, METRICS_FILE, STATISTICS_FILE, *OPTIMIZED_FILES):
         if loaded.is_ours and loaded.folder and (loaded.folder / name).exists():
             shutil.copyfile(loaded.folder / name, folder / name)
 

@@ -87,7 +87,7 @@ def read_tables(file: File, is_image: IsImage, image_column: str | None) -> list
     try:
         if extension in (".json", ".jsonl", ".parquet"):
             return [Table(file.name, text_columns(_records(file, extension)), location)]
-        sheets = _sheets(file) if extension == ".xlsx" else {"": _text_rows(read_text(file))}
+        sheets = _sheets(file) if extension == ".xlsx" else {"": text_rows(read_text(file))}
     except MemoryError:
         raise
     except HfVitError as error:
@@ -140,7 +140,7 @@ def _sheets(file: File) -> dict[str, Rows]:
     return {name: rows for name, rows in sheets.items() if rows}
 
 
-def _text_rows(text: str) -> Rows:
+def text_rows(text: str) -> Rows:
     text = re.sub(r"\Asep=.\s*\n", "", text)
 
     def parse(text: str, separator: str) -> Rows:

@@ -28,8 +28,8 @@ def _read_by_head(encoder: Encoder, grid: Grid) -> Tensor:
     """Each token's share in the pooled output."""
     parts = encoder.config.pooling.split("+")
     share = torch.zeros(grid.tokens, device=encoder.device)
-    share[grid.prefix :] = ("mean" in parts) / (grid.tokens - grid.prefix)
-    share[: grid.prefix] = ("class" in parts) / max(1, grid.prefix)
+    share[grid.prefix :] = ("mean" in parts) / grid.patches
+    share[: grid.class_tokens] = ("class" in parts) / max(1, grid.class_tokens)
     return share / len(parts)
 
 

@@ -13,12 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from hf_vit.heads.task import task_of
 from hf_vit.inference.explain.attention import TokenMap, spread
 from hf_vit.models.attend import sliced_attention
-from hf_vit.models.base import ImageClassifier
-
-# Above 1, so that the contrast is with several likely rivals and not the nearest look-alike alone.
-RIVAL_TEMPERATURE = 3
+from hf_vit.models.base import EMBEDDINGS, Encoder, ImageClassifier
 
 
 def _layer_norm(
@@ -73,24 +71,24 @@ class Linearized(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _direction(logits: Tensor, target: int, multi_label: bool) -> Tensor:
-    """The score to explain: the class's logit, less its rivals' where classes compete."""
-    chosen = torch.arange(len(logits), device=logits.device) == target
-    if multi_label:
-        return chosen.float()
-    return chosen.float() - (logits.masked_fill(chosen, -torch.inf) / RIVAL_TEMPERATURE).softmax(0)
+def _first_block(encoder: Encoder) -> int:
+    """Where the backward pass ends.
+
+    The first blocks add more noise than evidence, so they are left out unless the head reads them.
+    """
+    a_quarter_in = len(encoder.blocks) // 4
+    return min([a_quarter_in if a_quarter_in else EMBEDDINGS, *encoder.config.extra_pooled_blocks])
 
 
 def evidence(model: ImageClassifier, pixels: Tensor, target: int | None) -> TokenMap:
     """For the predicted class, unless `target` names another."""
     grids = model.encoder.grids(*pixels.shape[-2:])
-    # The first blocks add more noise than evidence, and leaving them out saves their backward pass.
-    first = min([len(grids) // 4 or -1, *model.config.extra_pooled_blocks])
+    first = _first_block(model.encoder)
     with torch.enable_grad(), Linearized():
         output = model(pixels, output_hidden_states=True, gradients_from=first)
     logits, states = output.logits[0].detach(), output.hidden_states[first + 1 :]
     target = int(logits.argmax()) if target is None else target
-    direction = _direction(logits.float(), target, model.multi_label)
+    direction = task_of(model.config).contrast(logits.float(), target)
     gradients = torch.autograd.grad(output.logits, states, direction[None].to(logits.dtype))
     grids = [grids[0], *grids][first + 1 :]
     shares = [

@@ -1,5 +1,6 @@
 """A map over a picture, at any size."""
 
+import html
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -8,8 +9,9 @@ from PIL import Image
 
 from hf_vit.data.images import ImageInput, decode
 from hf_vit.data.scaling import Scaling
-from hf_vit.inference.explain.overlays import OPACITY, heat_layer, lay_over
+from hf_vit.inference.explain.overlays import OPACITY, data_uri, heat_layer, lay_over
 
+NOTEBOOK_SIDE = 512
 Box = tuple[float, float, float, float]  # left, top, right and bottom, as shares of the picture
 
 
@@ -67,6 +69,15 @@ class Explanation:
         """The colours alone, for a picture of this size. Evidence against counts as none."""
         cells = np.maximum(self.cells, 0) if self.cells.max() > 0 else self.cells
         return heat_layer(*self._drawn(size, cells, smooth))
+
+    def _repr_html_(self) -> str:
+        """How a notebook shows it."""
+        caption = html.escape(f"{self.label} {self.score:.1%}")
+        image = data_uri(self.overlay(max_side=NOTEBOOK_SIDE))
+        return f'<figure><img src="{image}" alt=""><figcaption>{caption}</figcaption></figure>'
+
+    def _repr_png_(self) -> bytes | None:
+        return self.overlay(max_side=NOTEBOOK_SIDE)._repr_png_()
 
     def overlay(self, opacity: float = OPACITY, max_side: int | None = None) -> Image.Image:
         """The map over the picture. What a crop left out is hatched."""

@@ -13,9 +13,10 @@ from torch import Tensor
 from hf_vit.console import say
 from hf_vit.data.preprocess import Preprocessing
 from hf_vit.errors import HfVitError
+from hf_vit.features.runtime import Runtime
+from hf_vit.heads.task import task_of
 from hf_vit.inference.optimized.int8 import has_int8, quantized
 from hf_vit.inference.optimized.merging import Merging
-from hf_vit.inference.runtime import Runtime
 from hf_vit.models.base import Encoder, ImageClassifier
 from hf_vit.weights.folder import write_json
 from hf_vit.weights.load import OPTIMIZED_FILES, identity, read_json, read_tensors
@@ -47,14 +48,6 @@ class Stage:
         return replace(self, weight=self.weight.to(device), bias=self.bias.to(device))
 
 
-def margins(logits: Tensor, multi_label: bool) -> Tensor:
-    """How far each image is from another answer, from 0 to 1."""
-    if multi_label:
-        return (2 * logits.sigmoid() - 1).abs().amin(1)
-    best = logits.softmax(1).topk(2).values
-    return best[:, 0] - best[:, 1]
-
-
 @dataclass
 class Cascade:
     model: ImageClassifier
@@ -80,7 +73,7 @@ class Cascade:
         with torch.autocast(pixels.device.type, enabled=False):
             logits = F.linear(features.float(), stage.weight, stage.bias)
         if first + 1 < len(self.stages):
-            unsure = margins(logits, self.model.multi_label) < stage.margin
+            unsure = task_of(self.model.config).margins(logits) < stage.margin
             if unsure.any():
                 logits[unsure] = self(pixels[unsure], first + 1)
         return logits
@@ -90,10 +83,10 @@ def save_plan(
     folder: Path,
     model: ImageClassifier,
     stages: list[Stage],
-    codings: dict[str, Tensor],
+    quantization: dict[str, Tensor],
     measured: dict[str, Any],
 ) -> None:
-    tensors = {f"int8.{name}": coding for name, coding in codings.items()}
+    tensors = {f"int8.{name}": values for name, values in quantization.items()}
     for index, stage in enumerate(stages):
         tensors |= {f"head.{index}.weight": stage.weight, f"head.{index}.bias": stage.bias}
     save_file({k: t.cpu().contiguous().clone() for k, t in tensors.items()}, folder / TENSORS_FILE)
@@ -125,8 +118,10 @@ def load_cascade(
         ).to(runtime.device)
         for index, each in enumerate(plan["stages"])
     ]
-    codings = {name.removeprefix("int8."): coding for name, coding in tensors.items()}
+    quantization = {name.removeprefix("int8."): values for name, values in tensors.items()}
     int8 = (
-        quantized(model.encoder, codings, runtime.dtype) if codings and has_int8(runtime) else None
+        quantized(model.encoder, quantization, runtime.dtype)
+        if quantization and has_int8(runtime)
+        else None
     )
     return Cascade(model, preprocessing, stages, int8)

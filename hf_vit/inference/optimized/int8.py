@@ -5,7 +5,7 @@ import copy
 import torch
 from torch import Tensor, nn
 
-from hf_vit.inference.runtime import Runtime
+from hf_vit.features.runtime import Runtime
 from hf_vit.models.base import Encoder
 
 
@@ -15,41 +15,49 @@ def has_int8(runtime: Runtime) -> bool:
     return usable and torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported()
 
 
-def quantize_weight(layer: nn.Linear, steps: Tensor) -> tuple[Tensor, Tensor]:
-    """Integer weights for inputs that are counted in `steps`, and each row's scale."""
-    weight = layer.weight.detach().float() * steps
+def quantize_weight(layer: nn.Linear, input_scales: Tensor) -> tuple[Tensor, Tensor]:
+    """Integer weights for inputs with these scales, and each row's scale."""
+    weight = layer.weight.detach().float() * input_scales
     scales = weight.abs().amax(1).clamp(min=1e-12) / 127
     return (weight / scales[:, None]).round(), scales
 
 
 class Int8Linear(nn.Module):
-    """Each input channel has its own step and zero, so that a few huge ones don't flatten the rest.
+    """Each input channel has its own scale and zero point, or a few huge ones would drown the rest.
 
     Args:
-        coding: [2, inputs]. An input x is coded as round(x * coding[0] + coding[1]) in 0 to 255.
+        quantization: [2, inputs]: each channel's inverse scale and zero point. An input x becomes
+            round(x * inverse scale + zero point), from 0 to 255.
     """
 
-    def __init__(self, layer: nn.Linear, coding: Tensor, dtype: torch.dtype) -> None:
+    def __init__(self, layer: nn.Linear, quantization: Tensor, dtype: torch.dtype) -> None:
         super().__init__()
-        self.gain, self.zero = coding.to(dtype)
-        weight, self.scales = quantize_weight(layer, 1 / self.gain.float())
-        self.bias = -(weight @ self.zero.float()) * self.scales
+        self.inverse_scale, self.zero_point = quantization.to(dtype)
+        weight, self.scales = quantize_weight(layer, 1 / self.inverse_scale.float())
+        self.bias = -(weight @ self.zero_point.float()) * self.scales
         if layer.bias is not None:
             self.bias += layer.bias.detach()
         self.packed = torch.ops.onednn.qlinear_prepack(weight.to(torch.int8), None)
         self.no_offsets = torch.zeros(len(weight), dtype=torch.long)
 
     def forward(self, x: Tensor) -> Tensor:
-        codes = torch.addcmul(self.zero, x, self.gain).round_().clamp_(0, 255).to(torch.uint8)
+        codes = (
+            torch.addcmul(self.zero_point, x, self.inverse_scale)
+            .round_()
+            .clamp_(0, 255)
+            .to(torch.uint8)
+        )
         weight = (self.packed, self.scales, self.no_offsets)
         return torch.ops.onednn.qlinear_pointwise(
             codes, 1.0, 0, *weight, self.bias, 1.0, 0, x.dtype, "none", [], ""
         )
 
 
-def quantized(encoder: Encoder, codings: dict[str, Tensor], dtype: torch.dtype) -> Encoder:
+def quantized(encoder: Encoder, quantization: dict[str, Tensor], dtype: torch.dtype) -> Encoder:
     """A copy of an fp32 encoder with the named layers in int8 and the rest in `dtype`."""
-    layers = {name: encoder.get_submodule(name) for name in codings}
+    layers = {name: encoder.get_submodule(name) for name in quantization}
     # deepcopy takes these in place of the layers, whose float weights are so never copied.
-    swaps = {id(layer): Int8Linear(layer, codings[name], dtype) for name, layer in layers.items()}
+    swaps = {
+        id(layer): Int8Linear(layer, quantization[name], dtype) for name, layer in layers.items()
+    }
     return copy.deepcopy(encoder, swaps).to(dtype)

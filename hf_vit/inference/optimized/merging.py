@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hf_vit.models.layers import Block
+from hf_vit.models.layers import Block, Grid
 
 
 @dataclass
@@ -18,23 +18,27 @@ class Merging:
     blocks: Sequence[Block]
 
     def __call__(
-        self, index: int, tokens: Tensor, sizes: Tensor | None
+        self, index: int, grid: Grid, tokens: Tensor, sizes: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         """`sizes` [batch, tokens, 1] counts the patches in each token, once any have merged."""
         batch, count = tokens.shape[:2]
-        # Even places may merge into odd ones. The class token, in place 0, never does.
-        leaving = min(int(self.share * count), (count - 1) // 2)
-        if not leaving or index not in {len(self.blocks) * n // 12 for n in (3, 5, 7, 9)} - {0}:
+        # Every second patch token may merge into one of the others. No other token ever does.
+        first_target, first_source = grid.prefix, grid.prefix + 1
+        leaving = min(int(self.share * count), (count - grid.prefix) // 2)
+        merging_blocks = {len(self.blocks) * n // 12 for n in (3, 5, 7, 9)} - {0}
+        if not leaving or index not in merging_blocks:
             return tokens, sizes
         sizes = tokens.new_ones(batch, count, 1, dtype=torch.float32) if sizes is None else sizes
         directions = F.normalize(self.blocks[index].norm1(tokens), dim=-1)
-        likeness, partner = (directions[:, 2::2] @ directions[:, 1::2].mT).float().max(-1)
+        sources, targets = directions[:, first_source::2], directions[:, first_target::2]
+        likeness, partner = (sources @ targets.mT).float().max(-1)
         chosen = likeness.topk(leaving).indices
-        home = torch.arange(count, device=tokens.device).repeat(batch, 1)
-        home.scatter_(1, 2 * chosen + 2, 2 * partner.gather(1, chosen) + 1)
-        stays = home == torch.arange(count, device=tokens.device)
+        places = torch.arange(count, device=tokens.device)
+        home = places.repeat(batch, 1)  # where each token goes
+        home.scatter_(1, first_source + 2 * chosen, first_target + 2 * partner.gather(1, chosen))
         # Each token's row among all that stay, over the whole batch.
-        rows = (stays.flatten().cumsum(0) - 1).view(batch, count).gather(1, home).flatten()
+        rows = ((home == places).flatten().cumsum(0) - 1).view(batch, count)
+        rows = rows.gather(1, home).flatten()
 
         def total(values: Tensor) -> Tensor:
             sums = values.new_zeros(batch * (count - leaving), values.shape[-1])

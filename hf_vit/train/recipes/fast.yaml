@@ -1,5 +1,5 @@
 # One pass over the images, and a head fitted to their features.
-tuned_share: 0
+stages: [probe]
 vit:
   # Half the patches, for about a point of accuracy. Windows and projections resize less well.
-  image_scale: 0.75
+  pretrained_scale: 0.75

@@ -1,4 +1,4 @@
-"""Choosing each layer's int8 coding from what it sees on real images."""
+"""Choosing each layer's int8 scales and zero points from what it sees on real images."""
 
 import torch
 import torch.nn.functional as F
@@ -16,28 +16,30 @@ ROWS_A_BATCH = 96
 GELU_MINIMUM = -0.17
 
 
-def _coding(layer: nn.Linear, low: Tensor, high: Tensor, migration: float, sparse: bool) -> Tensor:
+def _quantization(
+    layer: nn.Linear, low: Tensor, high: Tensor, migration: float, sparse: bool
+) -> Tensor:
     # After GELU, a channel that was silent on these images may fire on the next, and decide its
     # class. There, all but the wildest channels get the same wide range.
     span = (high - low).clamp(min=(high - low).quantile(0.97 if sparse else 0.25).item() + 1e-8)
-    steps = span**migration / layer.weight.abs().amax(0).clamp(min=1e-6) ** (1 - migration)
-    steps = steps * (span / steps).max() / 250
+    scale = span**migration / layer.weight.abs().amax(0).clamp(min=1e-6) ** (1 - migration)
+    scale = scale * (span / scale).max() / 250
     # Codes start low, where bf16 counts most finely, with room below for new images.
-    room = 2 if sparse else torch.minimum(span / steps, 255 - (high - low) / steps) / 2
-    return torch.stack([1 / steps, (room - low / steps).round()]).bfloat16().float()
+    room = 2 if sparse else torch.minimum(span / scale, 255 - (high - low) / scale) / 2
+    return torch.stack([1 / scale, (room - low / scale).round()]).bfloat16().float()
 
 
-def _error(layer: nn.Linear, coding: Tensor, x: Tensor, exact: Tensor) -> float:
-    gain, zero = coding
-    weight, scales = quantize_weight(layer, 1 / gain)
-    codes = (x * gain + zero).round().clamp(0, 255) - zero
+def _error(layer: nn.Linear, quantization: Tensor, x: Tensor, exact: Tensor) -> float:
+    inverse_scale, zero_point = quantization
+    weight, scales = quantize_weight(layer, 1 / inverse_scale)
+    codes = (x * inverse_scale + zero_point).round().clamp(0, 255) - zero_point
     off = F.linear(codes, weight) * scales - exact
     return (off.norm(dim=1) / exact.norm(dim=1).clamp(min=1e-9)).square().mean().sqrt().item()
 
 
 @torch.no_grad()
-def calibrate(encoder: Encoder, batches: list[Tensor]) -> dict[str, Tensor]:
-    """Codings for the layers of an fp32 encoder that bear int8, from normalized pixels."""
+def choose_quantization(encoder: Encoder, batches: list[Tensor]) -> dict[str, Tensor]:
+    """For the layers of an fp32 encoder that bear int8, from batches of normalized pixels."""
     layers = {
         n: m for n, m in encoder.blocks.named_modules(prefix="blocks") if type(m) is nn.Linear
     }
@@ -54,17 +56,17 @@ def calibrate(encoder: Encoder, batches: list[Tensor]) -> dict[str, Tensor]:
         encoder(batch)
     for hook in hooks:
         hook.remove()
-    codings, after_gelu = {}, {each.fc2 for each in encoder.modules() if isinstance(each, Mlp)}
+    chosen, after_gelu = {}, {each.fc2 for each in encoder.modules() if isinstance(each, Mlp)}
     for name, layer in layers.items():
         lows, highs, rows = map(torch.cat, zip(*seen[layer], strict=True))
         rows = rows[:: -(-len(rows) // 256)]
         exact = F.linear(rows, layer.weight)
         low, high, sparse = lows.amin(0), highs.amax(0), layer in after_gelu
         tried = [
-            _coding(layer, low.clamp(max=GELU_MINIMUM) if sparse else low, high, each, sparse)
+            _quantization(layer, low.clamp(max=GELU_MINIMUM) if sparse else low, high, each, sparse)
             for each in MIGRATIONS
         ]
-        errors = [_error(layer, coding, rows, exact) for coding in tried]
+        errors = [_error(layer, quantization, rows, exact) for quantization in tried]
         if min(errors) <= WORST_ERROR:
-            codings[name] = tried[errors.index(min(errors))]
-    return codings
+            chosen[name] = tried[errors.index(min(errors))]
+    return chosen

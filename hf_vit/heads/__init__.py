@@ -1,0 +1,1 @@
+"""From features to answers: the task, the linear probe, and calibration."""

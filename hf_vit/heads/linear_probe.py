@@ -1,0 +1,220 @@
+"""A linear classifier on frozen features: logistic regression or, for very many classes, LDA."""
+
+import copy
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hf_vit.heads.task import Targets
+from hf_vit.models.fast import product
+
+MAX_COMPONENTS = 1024
+ROWS_AT_A_TIME = 4096
+# Steps of L-BFGS for a fit that is only compared, and for one that is kept.
+ROUGH_STEPS, FULL_STEPS = 20, 200
+
+
+class Matrix(Protocol):
+    """[images, width], as a tensor or on disk."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, rows: Any) -> Tensor: ...
+
+
+def in_chunks(features: Matrix) -> Iterator[Tensor]:
+    for start in range(0, max(1, len(features)), ROWS_AT_A_TIME):
+        yield features[start : start + ROWS_AT_A_TIME].float()
+
+
+def spread_sample(features: Matrix) -> Tensor:
+    return features[:: math.ceil(len(features) / ROWS_AT_A_TIME)].float()
+
+
+def feature_scale(sample: Tensor) -> Tensor:
+    """Each feature's spread, with a floor so that a nearly constant one is not blown up."""
+    spread = sample.std(0, correction=0)
+    return spread + 0.1 * spread.mean() + 1e-6
+
+
+class Head(NamedTuple):
+    weight: Tensor  # [classes, width]
+    bias: Tensor
+
+    def __call__(self, features: Matrix) -> Tensor:
+        return torch.cat([product(chunk, self.weight) + self.bias for chunk in in_chunks(features)])
+
+    def scaled(self, factor: float) -> "Head":
+        return Head(self.weight * factor, self.bias * factor)
+
+
+def principal_axes(centred: Tensor, most: int) -> tuple[Tensor, Tensor]:
+    """The axes [components, width] and the variance along each, the least first."""
+    images, width = centred.shape
+    # With fewer images than features, the images' Gram matrix is the smaller one.
+    is_wide = images < width
+    smaller = centred if is_wide else centred.T.contiguous()
+    energy, vectors = torch.linalg.eigh(product(smaller, smaller))
+    keep = (energy > 1e-6 * energy[-1]).nonzero()[-most:, 0]
+    energy, axes = energy[keep], vectors[:, keep].T.contiguous()
+    if is_wide:
+        axes = product(axes / energy.sqrt()[:, None], centred.T.contiguous())
+    return axes, energy / images
+
+
+class LinearProbe(ABC):
+    """Fits heads on features that are standardized and turned to their principal axes.
+
+    The turn leaves the solution as it is, but L-BFGS then finds it in a few dozen steps. The
+    inputs stay on the CPU, and visit `device` a part at a time.
+
+    Weights are [fits, classes, components]: several fits, on different images, run as one. The
+    last component is the bias.
+    """
+
+    strengths: ClassVar[tuple[float, ...]]  # of regularization, the strongest first
+
+    def __init__(
+        self,
+        features: Matrix,
+        targets: Targets,
+        device: Any = "cpu",
+        on_step: Callable[[], object] = lambda: None,
+    ) -> None:
+        self.targets, self.device, self.on_step = targets, device, on_step
+        sample = spread_sample(features)
+        # Standardized features have a mean squared length of one, whatever their number.
+        self.mean, scale = sample.mean(0), feature_scale(sample) * math.sqrt(sample.shape[1])
+        axes, variance = principal_axes((sample - self.mean) / scale, MAX_COMPONENTS)
+        self.axes = axes / scale
+        self.variance = F.pad(variance, (0, 1), value=1.0)
+        self.inputs = torch.ones(len(features), len(axes) + 1)
+        for chunk, out in zip(in_chunks(features), self.inputs.split(ROWS_AT_A_TIME), strict=True):
+            if len(axes):  # Identical images have none.
+                out[:, :-1] = product(chunk - self.mean, self.axes)
+            on_step()
+
+    def only(self, rows: Tensor) -> Self:
+        part = copy.copy(self)
+        part.inputs, part.targets = self.inputs[rows], self.targets.take(rows)
+        return part
+
+    def logits(self, rows: Tensor | slice, weights: Tensor) -> Tensor:
+        """For one fit's weights."""
+        return product(self.inputs[rows], weights.contiguous())
+
+    def head(self, weights: Tensor) -> Head:
+        """One fit's weights, as a layer on the raw features."""
+        weight = weights[:, :-1] @ self.axes
+        return Head(weight, weights[:, -1] - weight @ self.mean)
+
+    @abstractmethod
+    def fit(self, used: Tensor, strength: float, start: Tensor | None, steps: int) -> Tensor:
+        """Weights for each row of `used` [fits, images], which marks the images to learn from."""
+
+    def strength_for_all(self, strength: float, share: float) -> float:
+        """From the best `strength` on a `share` of the classes."""
+        return strength
+
+
+class LogisticProbe(LinearProbe):
+    strengths = (1e-3, 1e-4, 1e-5, 1e-6)  # L2 penalties
+
+    # Logits that the fit is added to, [images, classes], and a factor on each class's penalty.
+    offsets: Tensor | None = None
+    stiffness: Tensor | float = 1.0
+
+    def only(self, rows: Tensor) -> Self:
+        part = super().only(rows)
+        part.offsets = None if self.offsets is None else self.offsets[rows]
+        return part
+
+    def logits(self, rows: Tensor | slice, weights: Tensor) -> Tensor:
+        logits = super().logits(rows, weights)
+        return logits if self.offsets is None else logits + self.offsets[rows]
+
+    def strength_for_all(self, strength: float, share: float) -> float:
+        # The loss is a mean, so the share keeps each image's weight against the penalty. A third
+        # of that came nearest to a search on all classes.
+        return strength * share / 3
+
+    def loss_and_gradient(self, weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+        """`shares` [fits, images] has each image's share of each fit's loss."""
+        fits, classes, _ = weights.shape
+        loss, gradient = weights.new_zeros(()), torch.zeros_like(weights)
+        for start in range(0, len(self.inputs), ROWS_AT_A_TIME):
+            rows = slice(start, start + ROWS_AT_A_TIME)
+            chunk = (self.inputs[rows], self.targets.labels[rows], shares.T[rows])
+            inputs, labels, share = (each.to(weights.device) for each in chunk)
+            logits = (inputs @ weights.flatten(0, 1).T).unflatten(1, (fits, classes))
+            if self.offsets is not None:
+                logits += self.offsets[rows, None].to(weights.device)
+            losses, errors = self.targets.task.losses_and_errors(logits, labels)
+            loss += (losses * share).sum()
+            errors = errors.mul_(share[..., None]).flatten(1)  # [images, fits × classes]
+            gradient.flatten(0, 1).addmm_(errors.T, inputs)
+        return loss, gradient
+
+    def fit(self, used: Tensor, strength: float, start: Tensor | None, steps: int) -> Tensor:
+        shares = used * self.targets.weights
+        shares = shares / shares.sum(1, keepdim=True)
+        components = len(self.variance)
+        penalty = torch.full((components,), strength) * self.stiffness
+        # L-BFGS counts in units of the loss's curvature, roughly: few images lie near a boundary.
+        unit = (self.variance * 0.1 / self.targets.classes + penalty).rsqrt()
+        penalty[..., -1] /= 100  # The bias is nearly free.
+        shape = (len(used), self.targets.classes, components)
+        position = torch.zeros(shape) if start is None else start / unit
+        position, unit, penalty = (each.to(self.device) for each in (position, unit, penalty))
+
+        def objective() -> Tensor:
+            self.on_step()
+            weights = position * unit
+            loss, gradient = self.loss_and_gradient(weights, shares)
+            pull = weights * penalty
+            position.grad = gradient.add_(pull).mul_(unit)
+            return loss + pull.mul_(weights).sum() / 2
+
+        torch.optim.LBFGS(
+            [position],
+            max_iter=steps,
+            history_size=6,
+            tolerance_change=1e-4 * strength**0.5,
+            line_search_fn="strong_wolfe",
+        ).step(objective)
+        return (position * unit).cpu()
+
+
+class DiscriminantProbe(LinearProbe):
+    """Linear discriminant analysis: each class's mean, under the spread that all classes share.
+
+    It needs no iteration, and with a few images a class it is as accurate as logistic regression.
+    """
+
+    strengths = (10.0, 1.0, 0.1)  # shrinkage, in units of the mean variance within a class
+
+    def fit(self, used: Tensor, strength: float, start: Tensor | None, steps: int) -> Tensor:
+        return torch.stack([self._fit_one(rows.bool(), strength) for rows in used])
+
+    def _fit_one(self, rows: Tensor, shrinkage: float) -> Tensor:
+        inputs, labels = self.inputs[rows, :-1], self.targets.labels[rows]
+        components = inputs.shape[1]
+        counts = labels.bincount(minlength=self.targets.classes)
+        sums = inputs.new_zeros(len(counts), components).index_add_(0, labels, inputs)
+        means = sums / counts.clamp(min=1)[:, None]
+        residuals = (inputs - means[labels]).T.contiguous()
+        within = product(residuals, residuals) / len(inputs)
+        # With one image a class there is no spread within one, and the floor stands in for it.
+        mean_variance = within.trace().clamp(min=0.05 * self.variance[:-1].sum()) / components
+        covariance = within + shrinkage * mean_variance * torch.eye(components)
+        weight = product(means, torch.linalg.inv(covariance).contiguous())
+        bias = -(weight * means).sum(1) / 2
+        bias[counts == 0] = -1e4
+        self.on_step()
+        # Distances run into the thousands. This brings the logits within calibration's reach.
+        return torch.cat([weight, bias[:, None]], dim=1) * (1 + shrinkage) / math.sqrt(components)

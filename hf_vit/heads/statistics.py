@@ -1,0 +1,88 @@
+"""Where a model's training images lie among the features, in aggregate.
+
+This is saved with the model and published with it, so it never holds one image's features.
+"""
+
+import math
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hf_vit.heads.linear_probe import (
+    ROWS_AT_A_TIME,
+    Matrix,
+    feature_scale,
+    in_chunks,
+    principal_axes,
+)
+from hf_vit.heads.task import Targets
+from hf_vit.weights.load import STATISTICS_FILE, Loaded, read_companion
+from hf_vit.weights.save import write_companion
+
+# A class with fewer distinct images has no mean of its own.
+FEWEST_IMAGES_AVERAGED = 3
+MOST_AXES = 64
+# With nearly as many axes as images, the axes would give each image away.
+IMAGES_FOR_ONE_AXIS = 4
+
+
+@dataclass
+class Statistics:
+    """A Gaussian for each class, all with one covariance: a few principal axes and a diagonal."""
+
+    counts: Tensor  # [classes]: the images behind each mean, or 0 where there is none
+    means: Tensor  # [classes, width]
+    axes: Tensor  # [axes, width], each as long as one standard deviation
+    noise: Tensor  # [width]: each feature's standard deviation beyond the axes
+
+    @classmethod
+    def measure(cls, features: Matrix, targets: Targets) -> "Statistics | None":
+        """With several labels an image, all images count as one class."""
+        is_exclusive = targets.task.is_exclusive
+        labels = targets.labels if is_exclusive else torch.zeros(len(features), dtype=torch.long)
+        counts = labels.bincount(minlength=targets.classes if is_exclusive else 1)
+        counts[counts < FEWEST_IMAGES_AVERAGED] = 0
+        rows = (counts[labels] > 0).nonzero()[:, 0]
+        if not len(rows):
+            return None
+        sums = torch.zeros(len(counts), features[:1].shape[1])
+        for chunk, own in zip(in_chunks(features), labels.split(ROWS_AT_A_TIME), strict=True):
+            sums.index_add_(0, own, chunk)
+        means = torch.where(counts[:, None] > 0, sums / counts[:, None], 0)
+        rows = rows[:: math.ceil(len(rows) / ROWS_AT_A_TIME)]
+        sample, sizes = features[rows].float(), counts[labels[rows], None]
+        scale = feature_scale(sample)
+        # An image lies closer to a mean that it is part of than a new one would.
+        residuals = (sample - means[labels[rows]]) / scale * (sizes / (sizes - 1)).sqrt()
+        most = max(1, min(MOST_AXES, len(rows) // IMAGES_FOR_ONE_AXIS))
+        axes, variance = principal_axes(residuals, most)
+        axes = axes * variance.sqrt()[:, None]
+        noise = (residuals.square().mean(0) - axes.square().sum(0)).clamp(min=0).sqrt()
+        return cls(counts, means, axes * scale, noise * scale)
+
+    def after(self, earlier: "Statistics") -> "Statistics":
+        """Together with those of the model that this one continues, whose classes come first."""
+        added = len(self.counts) - len(earlier.counts)
+        counts, means = F.pad(earlier.counts, (0, added)), F.pad(earlier.means, (0, 0, 0, added))
+        total = counts + self.counts
+        share = (self.counts / total.clamp(min=1))[:, None]
+        larger = max(self, earlier, key=lambda each: int(each.counts.sum()))
+        return Statistics(total, means.lerp(self.means, share), larger.axes, larger.noise)
+
+    def sample(self, labels: Tensor, generator: torch.Generator) -> Tensor:
+        """Features like those of images of these classes."""
+        along_axes = torch.randn(len(labels), len(self.axes), generator=generator) @ self.axes
+        beyond = torch.randn(len(labels), len(self.noise), generator=generator) * self.noise
+        return self.means[labels] + along_axes + beyond
+
+    def save(self, folder: Path, loaded: Loaded) -> None:
+        tensors = {field.name: getattr(self, field.name) for field in fields(self)}
+        write_companion(folder / STATISTICS_FILE, tensors, loaded.require_head())
+
+    @classmethod
+    def of(cls, loaded: Loaded) -> "Statistics | None":
+        tensors = read_companion(loaded, STATISTICS_FILE)
+        return None if tensors is None else cls(**{f.name: tensors[f.name] for f in fields(cls)})

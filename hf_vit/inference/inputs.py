@@ -1,0 +1,63 @@
+"""The files that a command is given. One that cannot be read is named, and stops nothing."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from hf_vit.console import progress, say
+from hf_vit.data.files import File, Skipped, images_in
+from hf_vit.data.images import UnreadableImage
+from hf_vit.errors import HfVitError
+from hf_vit.inference.classifier import Classifier
+from hf_vit.inference.output import check_free
+
+Answers = Iterable[tuple[File, np.ndarray]]  # each readable file, and its probabilities
+
+
+def stem(file: File) -> str:
+    return os.path.splitext(os.path.basename(file.name))[0]
+
+
+class Inputs:
+    def __init__(
+        self, classifier: Classifier, paths: Iterable[Path], show: Callable[[Path], str] = str
+    ) -> None:
+        """`show` gives the name that a path has in the results."""
+        self.classifier, self.paths = classifier, list(paths)
+        self.files, self.skipped, self.answered = list[File](), list[Skipped](), 0
+        for path in self.paths:
+            files, faults = images_in(path, show(path))
+            self.files += files
+            for fault in faults:
+                self.skip(UnreadableImage(*fault))
+
+    def skip(self, error: UnreadableImage) -> None:
+        self.skipped.append(Skipped(error.name, error.reason))
+        say(f"Skipped {error}")
+
+    def answers(self) -> Iterator[tuple[File, np.ndarray]]:
+        results = progress("Classifying", self.classifier.stream(self.files), len(self.files))
+        for file, result in zip(self.files, results, strict=True):
+            if result.error:
+                self.skip(result.error)
+            elif result.probabilities is not None:
+                self.answered += 1
+                yield file, result.probabilities
+
+    def check_outputs(self, outputs: list[Path], overwrite: bool, *also_read: Path) -> None:
+        model_files = self.classifier.folder.iterdir() if self.classifier.folder else ()
+        images = {file.path for file in self.files}
+        check_free(outputs, [*self.paths, *also_read, *model_files, *images], overwrite)
+
+    def check_table(self, out: Path, overwrite: bool, *also_read: Path) -> None:
+        """A mistyped input must not cost the user an earlier table."""
+        self.check_outputs([out], overwrite, *also_read)
+        absent = [path for path in self.paths if not path.exists()]
+        if absent and out.exists():
+            raise HfVitError(f"{absent[0]} does not exist, so {out} is left as it is.")
+
+    def require_answers(self, out: Path) -> None:
+        if not self.answered:
+            raise HfVitError(f"No image could be read, so {out} was not written.")

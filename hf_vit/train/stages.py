@@ -1,0 +1,155 @@
+"""The stages that a recipe lists. Each takes the run a step further, or ends it early."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+from hf_vit.console import say
+from hf_vit.data.names import some
+from hf_vit.errors import Diverged
+from hf_vit.heads.calibration import fit_temperature
+from hf_vit.heads.linear_probe import Head
+from hf_vit.train.earlier import Earlier
+from hf_vit.train.job import Job
+from hf_vit.train.options import SHORTENING_FIELDS
+from hf_vit.train.probe import Probed, fit_probe, refit_head
+from hf_vit.train.trained import Trained
+from hf_vit.train.training_set import TrainingSet
+from hf_vit.weights.load import Loaded
+
+# `stop-if-enough` ends a run whose head has this little to gain, or too few images to show a gain.
+NEGLIGIBLE_ERROR_RATE, FEWEST_IMAGES_A_CLASS = 0.01, 10
+# `blend` keeps this share of what tuning changed.
+CHANGE_KEPT = 0.7
+DISTILL_STEPS = 400
+
+
+@dataclass
+class Run:
+    job: Job
+    data: TrainingSet
+    earlier: Earlier
+    start: Loaded  # the encoder that the next stage begins with, and its preprocessing
+    probed: Probed | None = None
+    tuned: Trained | None = None
+    warnings: list[str] = field(default_factory=list)
+    is_over: bool = False
+
+    @property
+    def result(self) -> Trained:
+        if self.tuned:
+            return self.tuned
+        assert self.probed is not None
+        return self.probed.trained
+
+    def keep_the_head(self, why: str) -> None:
+        say(why)
+        self.tuned, self.is_over = None, True
+
+
+def distil(run: Run) -> None:
+    """Turn the ViT into a Linformer."""
+    from hf_vit.train.distill import distill, untrained_linformer
+
+    options, images = run.job.options, run.data.train
+    shortening = {
+        name: options.config[name] for name in SHORTENING_FIELDS if name in options.config
+    }
+    torch.manual_seed(options.seed)
+    student = untrained_linformer(run.start, **shortening)
+    steps = (
+        min(DISTILL_STEPS, len(images)) if options.distill_steps is None else options.distill_steps
+    )
+    run.start = distill(run.job, run.start, student, images, steps)
+
+
+def probe(run: Run) -> None:
+    run.probed = fit_probe(run.job, run.start, run.data, run.earlier)
+
+
+def stop_if_enough(run: Run) -> None:
+    data, held_out = run.data, run.result.held_out
+    has_few = len(data.train) < FEWEST_IMAGES_A_CLASS * len(data.labels)
+    if has_few or not data.validation or not held_out.examples:
+        why = "there are too few images to show a gain"
+    else:
+        accuracy = data.targets(held_out.examples).accuracy(held_out.logits)
+        if 1 - accuracy > NEGLIGIBLE_ERROR_RATE:
+            return
+        why = f"the head is already {accuracy:.1%} right on held-out images"
+    run.keep_the_head(f"Not tuning the encoder: {why}. `--effort full` always tunes.")
+
+
+def tune(run: Run) -> None:
+    if scarce := run.earlier.would_be_forgotten(run.data.counts):
+        run.keep_the_head(
+            f"Not tuning the encoder: it would forget {some(scarce)}, which have far fewer images "
+            "here than the model learnt them from."
+        )
+        return
+    # The Trainer takes seconds to import, and a head alone does without it.
+    from hf_vit.train.tune import tune_encoder
+
+    if run.probed:
+        model = run.probed.start
+    else:
+        classes, width = len(run.data.labels), run.start.model.config.pooled_size
+        head = Head(torch.zeros(classes, width), torch.zeros(classes))
+        model = run.data.classifier(run.start.encoder, head)
+    try:
+        run.tuned = tune_encoder(run.job, model, run.start.preprocessing, run.data)
+    except Diverged as error:
+        if "keep-better" not in run.job.options.stages:
+            raise
+        run.warnings.append(f"{error} The fitted head was kept.")
+        run.is_over = True
+        return
+    if run.probed:
+        run.tuned.curves = run.probed.trained.curves = run.tuned.curves + run.probed.trained.curves
+
+
+def blend(run: Run) -> None:
+    """Go part of the way back, which keeps more of what the base model knew (WiSE-FT)."""
+    assert run.tuned and run.probed
+    for new, old in zip(run.tuned.model.parameters(), run.probed.start.parameters(), strict=True):
+        new.detach().lerp_(old.detach(), 1 - CHANGE_KEPT)
+
+
+def refit(run: Run) -> None:
+    assert run.tuned
+    if run.data.validation:
+        run.tuned = refit_head(run.job, run.tuned, run.start.preprocessing, run.data)
+
+
+def keep_better(run: Run) -> None:
+    """Go back to the first head, unless tuning lowered the validation loss."""
+    assert run.tuned and run.probed
+    if not run.data.validation:
+        return
+    targets = run.data.targets(run.data.validation)
+    before = fit_temperature(run.probed.validation_logits, targets).loss
+    after = fit_temperature(run.tuned.held_out.logits, targets).loss
+    if not after < before:
+        run.keep_the_head(
+            f"Tuning did not lower the validation loss ({before:.3f} to {after:.3f}): "
+            "keeping the head."
+        )
+
+
+STAGES: dict[str, Callable[[Run], None]] = {
+    "probe": probe,
+    "stop-if-enough": stop_if_enough,
+    "tune": tune,
+    "blend": blend,
+    "refit": refit,
+    "keep-better": keep_better,
+}
+
+
+def run_stages(run: Run) -> None:
+    if run.job.options.converts:
+        distil(run)
+    for name in run.job.options.stages:
+        if not run.is_over:
+            STAGES[name](run)

@@ -122,7 +122,7 @@ def test_the_command_writes_one_overlay_for_each_image(cli, trained, colours, tm
     assert cli("explain", trained, *same_names, "--out", tmp_path / "maps").status == 0
     assert [Image.open(file).size for file in (tmp_path / "maps").iterdir()] == [(40, 36)] * 2
     assert (
-        "one of the inputs"
+        "is an input"
         in cli("explain", trained, same_names[0], "--out", same_names[0], "--overwrite").err
     )
 

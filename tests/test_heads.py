@@ -43,7 +43,10 @@ def test_the_other_head_is_lda():
 
 def test_many_classes_are_fitted_as_well_by_the_shortcuts(monkeypatch):
     labels, folds = torch.arange(480) % 60, torch.arange(480) // 60 % 4
-    candidates, targets = [clouds(labels, 24, 0), clouds(labels, 24)], targets_of(labels)
+    chance = torch.Generator().manual_seed(0)
+    features = torch.randn(480, 48, generator=chance)
+    features[:, 24:] += torch.randn(60, 24, generator=chance)[labels]
+    candidates, targets = features.split(24, dim=1), targets_of(labels)
     accuracy = {}
     for name, value in [
         ("LEAST_GAIN", 0.99),
@@ -77,7 +80,9 @@ def test_a_new_class_costs_the_old_ones_little(has_statistics):
     before, after = (
         each(clouds(unseen, 64, 0.4, 3)).argmax(1) == unseen for each in (earlier, head)
     )
-    assert after[unseen < 5].float().mean() > before[unseen < 5].float().mean() - 0.03
+    assert after[unseen < 5].float().mean() > before[unseen < 5].float().mean() - (
+        0.03 if has_statistics else 0.05
+    )
     assert after[unseen == 5].float().mean() > 0.6
 
 

@@ -265,3 +265,11 @@ def test_threads_decode_no_more_pixels_at_once_than_the_budget(monkeypatch):
     with ThreadPoolExecutor(8) as pool:
         assert len(list(pool.map(Preprocessing().load, [encoded(PHOTO)] * 16))) == 16
     assert max(most) <= 2
+
+
+def test_gaps_in_a_map_and_a_fourth_band_leave_the_picture_alone():
+    heights = GREY.astype(np.float32) * 4
+    heights[:10] = np.finfo(np.float32).min
+    assert (levels(tiff(heights))[10:, :, 0] == GREY[10:]).all()
+    bands = np.moveaxis(BANDS[[0, 1, 2, 2]], 0, -1).astype(np.uint16) * 16
+    assert (levels(tiff(bands, photometric="rgb")) == bands[..., :3] // 16).all()

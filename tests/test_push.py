@@ -45,7 +45,9 @@ def test_only_the_model_leaves_and_its_card_runs(hub, cli, trained, tmp_path):
     assert cli("push", folder, "colours", "--json").json == {"model": f"{hub.url}/{REPO}"}
     repo = hub.repos["model", REPO]
     assert (repo["private"], repo["commits"]) == (True, 1)
-    assert repo["files"].keys() - {".gitattributes"} == set(os.listdir(trained))
+    assert repo["files"].keys() - {".gitattributes"} == {
+        file.name for file in trained.glob("[!.]*")
+    }
     assert not any(
         str(tmp_path).encode() in c or TOKEN.encode() in c for c in repo["files"].values()
     )

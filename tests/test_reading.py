@@ -98,6 +98,23 @@ TABLE_FORMS = {
     "jsonl": ("metadata.jsonl", lines(map(json.dumps, GOAT_RECORDS))),
     "json": ("data.json", json.dumps(GOAT_RECORDS)),
     "json by name": ("data.json", json.dumps(dict(zip(FLAT, GOATS, strict=True)))),
+    "json by class": ("data.json", json.dumps({"bœuf": FLAT[::2], "chèvre": FLAT[1::2]})),
+    "nested json": (
+        "export.json",
+        json.dumps(
+            [
+                {
+                    "data": {"image": FLAT[n]},
+                    "annotations": [{"result": [{"value": {"choices": [GOATS[n]]}}]}],
+                }
+                for n in N
+            ]
+        ),
+    ),
+    "comments and an index": (
+        "list.txt",
+        lines("# all goats", (f"{70 + n} {FLAT[n]} {GOATS[n]}" for n in N)),
+    ),
     "parquet": ("data.parquet", pd.DataFrame(GOAT_RECORDS).to_parquet()),
     "xlsx": (
         "My data.xlsx",
@@ -322,7 +339,7 @@ def test_the_class_at_any_level(path, read):
 
 RIVALS = {
     "two levels": [f"{['indoor', 'outdoor'][n // 6]}/{BY_PET[n]}" for n in N],
-    "folders and a table": [*BY_PET, ("it's.csv", rows("file,Place Label", lambda n: ["indoor", "outdoor"][n // 6]))],
+    "folders and a table": [*BY_PET, ("it's.csv", rows("file,Category", lambda n: ["indoor", "outdoor"][n // 6]))],
     "two tables": [*FLAT, LABELS, ("labels v2.csv", rows("file,label", lambda n: ["indoor", "outdoor"][n // 6]))],
     "two columns": [*FLAT, ("t.csv", rows("file,pet,place", lambda n: f"{PETS[n % 2]},{['indoor', 'outdoor'][n // 6]}"))],
     "two sheets": [*FLAT, ("t.xlsx", workbook(
@@ -434,6 +451,45 @@ def test_a_suggested_pattern_matches_the_quoted_path(name, read):
         read(*(f"{pet}/{name.format(n)}" for pet in PETS for n in (1, 2)), group="patient")
     path, flag = re.search(r"such as (.*)\.\n.* (--group .*)", str(caught.value)).groups()
     assert re.search(shlex.split(flag)[1], path)[1]
+
+
+@pytest.mark.parametrize(
+    "path", ["{pet}/{m}_{pet}.jpg", "{pet}/IMG_2024030{m}_{n}.jpg", "{pet}/{source}_{n}.jpg"]
+)
+def test_prefixes_of_no_individual_are_no_groups(path, read):
+    sources = [f"n0{n % 2}" if n > 3 else f"Set{n // 2}" for n in range(40)]
+    files = [
+        path.format(pet=PETS[n % 2], n=n, m=n // 8 if "IMG" in path else n // 2, source=sources[n])
+        for n in range(40)
+    ]
+    assert set(read(*files).groups) == {None}
+
+
+@pytest.mark.parametrize("other", ["scanner_id", "ward_id", "phase"])
+def test_coarse_columns_neither_merge_patients_nor_split_them(other, read):
+    many = range(80)
+    table = rows(
+        f"file,label,patient,{other}", lambda n: f"{PETS[n // 2 % 2]},{n // 2},{1 + n // 20}", many
+    )
+    found = read(*(f"im{n:02}q.jpg" for n in many), ("t.csv", table))
+    assert (found.facts["groups"], set(found.splits)) == (40, {"train"})
+
+
+@pytest.mark.parametrize("header", ["lesion,sex", "kind,product_category", "diagnosis,tags"])
+def test_a_columns_name_does_not_hide_its_rival(header, cli, tmp_path):
+    table = rows(f"file,{header}", lambda n: f"{PETS[n % 2]},{['in', 'out'][n // 6]}")
+    offered = choices(cli, write_files(tmp_path, [*FLAT, ("labels.csv", table)]))
+    assert [facts["classes"] for facts in offered] == [PETS, ["in", "out"]]
+
+
+@pytest.mark.parametrize(
+    "name", ["{pet}_IMG_{n}.jpg", "{pet}_20240305_{n}.jpg", "{pet}.9f3a{n:02}bc7e{n}.jpg"]
+)
+def test_what_follows_a_label_in_a_name_is_dropped(name, read):
+    assert Counter(read(*(name.format(pet=PETS[n % 2], n=n) for n in N)).labels) == {
+        "cat": 6,
+        "dog": 6,
+    }
 
 
 def test_real_groups(real_data, tmp_path):

@@ -1,5 +1,6 @@
 """Kept features, continuing a model, and what a caller of `finetune` can rely on."""
 
+import json
 import random
 import shutil
 import threading
@@ -140,4 +141,5 @@ def test_a_continued_model_keeps_its_classes(effort, fast, trained, tmp_path, ca
 
 def test_a_continued_model_is_not_scored_on_what_it_had_learnt(fast, tiny, colours, tmp_path):
     tuned = finetune(colours / "train", tmp_path / "tuned", model=tiny["vit"], **QUICK)
-    assert metrics(fast(colours / "train", tmp_path / "m", model=tuned))["images"] == 9
+    unseen = 48 - len(json.loads((tmp_path / "tuned.run/trained.json").read_text())["tuned_on"])
+    assert 0 < metrics(fast(colours / "train", tmp_path / "m", model=tuned))["images"] == unseen

@@ -6,12 +6,13 @@ from typing import IO, Any, Literal, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image
 
-from hf_vit.data.scaling import Samples
+from hf_vit.data.scaling import DEPTHS, Samples
 from hf_vit.errors import HfVitError
 
 TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 # An unnamed axis that is longer than this is depth or time, not channels.
 MOST_UNNAMED_CHANNELS = 16
+OPAQUE = (0, 1, *((1 << bits) - 1 for bits in DEPTHS))  # or, at 0, clear throughout
 
 
 def of_pillow(image: Any, stream: IO[bytes] | None) -> Samples | None:
@@ -120,7 +121,9 @@ class Tiff(NamedTuple):
             if len(self.pages) > 1 or page.axes.startswith("S"):
                 values = np.moveaxis(values.reshape(-1, height, width), 0, -1)
             values = values.reshape(height, width, -1)
-        samples = _with_alpha(values, self._has_alpha)
+        # Writers mark any fourth band as alpha. A real one is fully opaque somewhere.
+        is_alpha = self._has_alpha and (values.dtype == np.uint8 or values[..., -1].max() in OPAQUE)
+        samples = _with_alpha(values, is_alpha)
         if page.nodata and (missing := samples.values == page.nodata).any():
             samples = samples._replace(values=np.where(missing, np.nan, samples.values))
         kind: Literal["photo", "inverted", "bands"] = "photo"

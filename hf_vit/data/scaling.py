@@ -20,6 +20,8 @@ UNIT_BOUNDS = (-0.25, 1.5)
 FEWEST_COUNTS = 32
 # An image whose range is this many times that of 95% of the others is faulty, not just bright.
 OUTLYING_IMAGE = 4
+# Maps mark the pixels that have no measurement with the largest float there is.
+NO_DATA = np.float32(1e30)
 # Around a measured range, for later images that are a little darker or brighter.
 MARGIN = 0.05
 
@@ -205,7 +207,7 @@ def _measure(values: np.ndarray, by_channel: bool) -> Extent:
 
 
 def _robust_range(values: np.ndarray) -> Range:
-    values = values[np.isfinite(values)]
+    values = values[np.abs(values) < NO_DATA] if values.dtype.kind == "f" else values
     if not len(values):
         return 0.0, 0.0
     outliers = min(math.ceil(len(values) / PIXELS_FOR_ONE_OUTLIER), len(values) // 8)

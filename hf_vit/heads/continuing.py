@@ -22,7 +22,7 @@ STRENGTH = 1e-4
 # An earlier class counts this many times its images. At 1, the earlier classes lost 3 points.
 EARLIER_WEIGHT = 3
 # With no statistics, a handful of images must hold an earlier class's ground.
-EARLIER_WEIGHT_WITHOUT_STATISTICS = 10
+EARLIER_WEIGHT_WITHOUT_STATISTICS = 30
 # The penalty on changing a class that has too few new images to be learnt again.
 STIFFNESS, FEWEST_IMAGES_TO_RELEARN = 100, 10
 MOST_DRAWS, FEWEST_DRAWS_A_CLASS = 20_000, 8

@@ -85,7 +85,8 @@ def select_probe(
         if not (folds >= 0).any():  # a single image or group in each class
             probe, nothing = new_probe(candidates[0], targets), torch.zeros(0, dtype=torch.long)
             return Selection(0, probe, kind.strengths[1], nothing, torch.zeros(0, classes))
-        read_outs, strengths = dict(enumerate(candidates)), kind.strengths
+        read_outs = dict(enumerate(candidates))
+        strengths: Sequence[float] = kind.strengths
         if (sample := _few_classes(targets, folds)) is not None:
             rows, few = sample
             features = {place: each[rows] for place, each in read_outs.items()}

@@ -127,7 +127,7 @@ def _gives_a_product(kernel: Any, pack: Any) -> bool:
 
 
 def _has_onednn() -> bool:
-    is_on = _ONEDNN and torch.backends.mkldnn.enabled
+    is_on = _ONEDNN and bool(torch.backends.mkldnn.enabled)
     return is_on and _gives_a_product(private(_LINEAR), private(_PACK))
 
 
@@ -196,7 +196,7 @@ def linear(layer: nn.Linear, x: Tensor, gelu: bool = False) -> Tensor:
 
 def _operand(layer: nn.Linear, dtype: torch.dtype) -> Tensor:
     """The weight, packed for the kernel where that can be done once."""
-    weight = layer.weight
+    weight: Tensor = layer.weight
     if not _is_frozen(weight):
         return weight.to(dtype)
     return derived(layer, weight, dtype, lambda: private(_PACK)(weight.to(dtype), None))

@@ -66,7 +66,7 @@ def features_of(
             if store:
                 store.add(missing[done : done + len(features)], features)
             done += len(features)
-    return store and store.get([example.digest for example in examples])
+    return store.get([example.digest for example in examples]) if store else None
 
 
 def _encode(

@@ -127,7 +127,8 @@ def tune_encoder(
 ) -> Trained:
     options, model = job.options, copy.deepcopy(start)
     encoder, validation = model.encoder, data.targets(data.validation)
-    settings = {"eval_strategy": "epoch" if data.validation else "no"} | options.trainer
+    settings: dict[str, Any] = {"eval_strategy": "epoch" if data.validation else "no"}
+    settings |= options.trainer
     smoothing = settings.pop("label_smoothing_factor", LABEL_SMOOTHING)
     arguments = training_arguments(job, TUNING, len(data.train), **settings)
     _shorten_to_limit(arguments, len(data.train), options.step_limit)

@@ -9,8 +9,8 @@ from hf_vit.data.names import whole_number
 from hf_vit.data.reader import columns as roles
 
 MISSING = frozenset(["na", "n/a", "#n/a", "nan", "null", "<na>"])
-YES = frozenset("1 1.0 1,0 true yes x".split())
-NO = frozenset("0 0.0 0,0 false no".split())
+YES = frozenset("1 1.0 1,0 true yes y x".split())
+NO = frozenset("0 0.0 0,0 false no n".split())
 UNCERTAIN = frozenset("-1 -1.0 -1,0".split())
 # Fractions such as 0.5, 1 and 1.5 may be grades. More of them than this are measurements.
 MOST_GRADES = 12
@@ -23,7 +23,7 @@ _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|\.\d+)(e[+-]?\d+)?", re.I)
 def is_flags(cells: Sequence[str]) -> bool:
     """A yes or no in each row."""
     values = {cell.lower() for cell in set(cells)} - MISSING - {""}
-    return bool(values) and values <= YES | NO | UNCERTAIN
+    return bool(values) and values <= YES | NO | UNCERTAIN and not {"x", "y"} <= values
 
 
 def is_all_distinct(cells: Sequence[str]) -> bool:
@@ -42,7 +42,10 @@ def is_continuous(cells: Sequence[str], column: str) -> bool:
             column
         )
         return not is_list and (len(values) > MOST_GRADES or 2 * len(values) > len(cells) > 4)
-    return len(values) > MOST_GRADES and (roles.is_quantity(column) or is_all_distinct(cells))
+    whole = [number for number in numbers if number is not None]
+    is_scattered = 2 * len(values) > len(cells) and max(whole) - min(whole) > 10 * len(values)
+    is_amount = roles.is_quantity(column) or is_all_distinct(cells) or is_scattered
+    return len(values) > MOST_GRADES and is_amount and not roles.is_id(column)
 
 
 def _missing_among(values: set[str]) -> set[str]:

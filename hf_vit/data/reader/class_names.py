@@ -12,6 +12,8 @@ STORAGE_WORDS = PHOTO_WORDS | frozenset(
     "data dataset set sets part batch fold shard chunk folder archive upload export run day plate "
     "site center centre hospital camera cam x".split()
 )
+# Faces, ripeness and specimens are often numbered like this.
+SOMETIMES_CLASSES = frozenset("person subject user sample specimen day group scene camera".split())
 
 
 def template(name: str) -> str:
@@ -60,10 +62,10 @@ def class_evidence(names: Collection[str]) -> Evidence:
     if are_words(names):
         if all(set(words(name)) <= PHOTO_WORDS and words(name) for name in names):
             return Evidence.UNLIKELY
-        # `cat_images` and `a` may be classes, but yield to classes that lie inside them.
+        # `cat_images` and `a` may be classes, but yield to a table of labels.
         are_letters = all(len(name) == 1 and name.isascii() for name in names)
         is_weak = are_letters or all_mention(names, PHOTO_WORDS)
         return Evidence.PLAUSIBLE if is_weak else Evidence.LIKELY
     if all_mention(names, STORAGE_WORDS | GROUP_WORDS):
-        return Evidence.UNLIKELY
+        return Evidence.POSSIBLE if all_mention(names, SOMETIMES_CLASSES) else Evidence.UNLIKELY
     return Evidence.PLAUSIBLE if first_of_count(names) is None else Evidence.LIKELY

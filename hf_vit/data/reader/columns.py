@@ -14,10 +14,20 @@ _FILE = frozenset(
 )
 _ID = frozenset("id ids uid uuid idx index no nr num number name names code".split())
 _PLAIN_LABEL = frozenset("label labels".split())
-_USUAL_LABEL = frozenset("class classes target targets tag tags y".split())
+_USUAL_LABEL = frozenset("class classes target targets y".split())
 _OTHER_LABEL = frozenset(
     "category categories breed species diagnosis dx finding findings choice truth gt grade "
-    "classname labelname classid".split()
+    "classname labelname classid tag tags disease defect diagnostic condition "
+    "annotations".split()
+)
+# Before `label`, these leave it the label. Any other word makes it one of several: `quality_label`.
+_NEUTRAL = frozenset(
+    "the image img true ground truth gt final main majority vote consensus class label target "
+    "fine coarse finding diagnosis disease binary multi".split()
+)
+_EQUIPMENT = frozenset(
+    "scanner machine device camera site source hospital center centre lab batch plate dataset "
+    "project shape color colour".split()
 )
 _PLURAL = frozenset("labels tags classes categories targets findings attributes".split())
 _PREDICTED = frozenset("pred predicted prediction predictions pseudo".split())
@@ -26,7 +36,7 @@ _SPLIT = frozenset("split set subset partition dataset usage phase".split())
 _BOOKKEEPING = frozenset(
     "width height w h size bytes roi bbox box xmin xmax ymin ymax x y spacing resolution format "
     "license licence url date time timestamp created updated fold kfold confidence probability "
-    "annotator rater reviewer labeler worker hash md sha".split()
+    "annotator annotators rater reviewer labeler worker hash md sha project lead".split()
 )
 _RATER = frozenset("annotator rater reader reviewer labeler labeller worker".split())
 _QUANTITY = frozenset("age price count score weight height length area year amount value".split())
@@ -78,7 +88,8 @@ def label_name(name: str) -> LabelName:
         return LabelName.USUAL
     subject = _subject(name)
     is_label = subject[-1] in _PLAIN_LABEL | _OTHER_LABEL | _USUAL_LABEL - {"y"}
-    return LabelName.OTHER if is_label and _PREDICTED.isdisjoint(subject) else LabelName.NO
+    is_plain = set(subject[:-1]) <= _NEUTRAL
+    return LabelName.OTHER if is_label and is_plain else LabelName.NO
 
 
 def is_file(name: str) -> bool:
@@ -93,8 +104,19 @@ def is_split(name: str) -> bool:
     return key(name) in _SPLIT or _subject(name)[-1] in ("split", "partition")
 
 
+def may_number_splits(name: str) -> bool:
+    """Numbers in `set`, `phase` or `dataset` more often count something else."""
+    return _subject(name)[-1] in ("split", "partition", "subset")
+
+
 def is_id(name: str) -> bool:
-    return words(name)[-1:] in (["id"], ["uid"], ["uuid"])
+    is_run_together = re.fullmatch(r"(p|pt|pat|subj|eye|animal|object|item|product)id", key(name))
+    return words(name)[-1:] in (["id"], ["uid"], ["uuid"]) or is_run_together is not None
+
+
+def is_equipment(name: str) -> bool:
+    """Many individuals share one."""
+    return _subject(name)[-1] in _EQUIPMENT
 
 
 def is_group(name: str) -> bool:

@@ -17,6 +17,10 @@ _CAMERA = re.compile(
     r"|frame|scan|tile|patch|file|sample|download|untitled|capture)[\W\d_]*(?:wa)?"
     r"|(?:screen ?shot|whatsapp image)\b.*"
 )
+_SERIAL = r"[ ._-](?:img|dsc[nf]?|pxl|dji|image|photo|\d{6,})(?![a-z])"
+_BEFORE_A_HASH = re.compile(r"([^\W\d_]\D*?)[ ._-]+[\da-f]{8}[\da-f-]*")
+_AFTER_A_NUMBER = re.compile(r"\d+[ ._-]+([^\W\d_]\D*)")
+_DATED = re.compile(r"\D*20\d\d[_-]?[01]\d[_-]?[0-3]\d")
 _TOKEN = re.compile(r"[^\W_]+")
 _NAMED_GROUP = re.compile(rf"(?<![a-z])({'|'.join(sorted(GROUP_WORDS))})[ _-]?([a-z]?\d+)", re.I)
 # After an image's own id, these count its parts or versions and tie it to no other image.
@@ -36,8 +40,9 @@ def tokens(file_name: str) -> list[str]:
 
 def _label_in(file_name: str) -> str | None:
     """`american_bulldog` from `american_bulldog_12.jpg`, and nothing from `IMG_001.jpg`."""
-    match = _NUMBERED.fullmatch(_COPY.sub("", stem(file_name)))
-    label = match and (match[1] or match[2])
+    name = _COPY.sub("", stem(file_name))
+    match = _BEFORE_A_HASH.fullmatch(name) or _NUMBERED.fullmatch(name)
+    label = match and match[match.lastindex or 0]
     return None if not label or _CAMERA.fullmatch(label.lower()) else label
 
 
@@ -45,15 +50,16 @@ def _without_numbers(label: str) -> str:
     """`tumor` from `tumor_12`, and from `tumor_patient12_tile`."""
     if (group := _NAMED_GROUP.search(label)) and group.start():
         return label[: group.start()].rstrip(" ._-")
-    return re.sub(r"([ ._-]+\d+)+$", "", label)
+    return re.sub(rf"([ ._-]+\d+|{_SERIAL})+$", "", label, flags=re.I)
 
 
 def _labels(files: Mapping[int, str]) -> dict[int, str]:
     labels = {image: label for image, name in files.items() if (label := _label_in(name))}
     # In tumor_12_3.png, 12 counts slides if there are many such numbers, and is a grade if few.
     shortened = {label: _without_numbers(label) for label in set(labels.values())}
-    are_groups = all(_NAMED_GROUP.search(label) for label in shortened)
-    if 1 < len(set(shortened.values())) <= len(shortened) / (1 if are_groups else 3):
+    # What follows the class in cat_IMG_1.jpg or cat_20240305_1.jpg is no grade.
+    are_serials = all(_NAMED_GROUP.search(x) or re.search(_SERIAL, x, re.I) for x in shortened)
+    if 1 < len(set(shortened.values())) <= len(shortened) / (1 if are_serials else 3):
         return {image: shortened[label] for image, label in labels.items()}
     return labels
 
@@ -71,6 +77,17 @@ def repeated_labels(files: Mapping[int, str]) -> dict[int, str]:
     return labels if _repeat(labels, len(files)) else {}
 
 
+def _splits(files: Mapping[int, str]) -> dict[int, str]:
+    """If every name opens with one, as Train_0.jpg and Test_0.jpg do."""
+    splits = {}
+    for image, name in files.items():
+        opening = re.match(r"([a-zA-Z]+)[ ._-]*\d", name)
+        if not (split := opening and split_named(opening[1])):
+            return {}
+        splits[image] = split
+    return splits
+
+
 def labels_and_splits(
     files: Mapping[int, str], splits: Mapping[int, str], is_chosen: bool
 ) -> tuple[LabelOffer, Offer[str]]:
@@ -82,15 +99,18 @@ def labels_and_splits(
     if len(names) > 1 and _repeat(labels, len(training)):
         # Folders are made to sort images. Names are often just what a camera or a script wrote.
         evidence = Evidence(max(Evidence.UNLIKELY, class_evidence(names) - 1))
+    else:  # 0001_cat.jpg, but also 0001_left.jpg
+        endings = {
+            n: m[1] for n, name in files.items() if (m := _AFTER_A_NUMBER.fullmatch(stem(name)))
+        }
+        if len(set(endings.values())) > 1 and _repeat(endings, len(files)):
+            labels, names, evidence = endings, set(endings.values()), Evidence.UNLIKELY
     for image in files.keys() - training.keys():
         if label := _label_in(files[image]):
             labels[image] = label if label in names else _without_numbers(label)
-    named_splits = {name: split for name in names if (split := split_named(name))}
-    in_splits = {}
-    if len(named_splits) == len(names) and not is_chosen:
-        if "train" in named_splits.values() and not splits:
-            in_splits = {image: named_splits[label] for image, label in labels.items()}
-        labels = {}
+    in_splits = {} if is_chosen else _splits(files)
+    labels = {} if in_splits else labels
+    in_splits = {} if splits or "train" not in in_splits.values() else in_splits
     shared = {label: (label,) for label in set(labels.values())}
     offer = LabelOffer(
         "the file names",
@@ -111,7 +131,9 @@ def groups(files: Mapping[int, str], labels: Mapping[int, Labels]) -> Iterator[O
     for word in sorted(named, key=lambda word: len(set(named[word].values()))):
         if 2 * len(named[word]) > len(files):
             yield from _shared_part(named[word], files, Evidence.LIKELY)
-    parts = {n: _after_label(tokens(name), labels.get(n, ())) for n, name in files.items()}
+    # A day's photos are no group. Its bursts are found as near-copies.
+    undated = {image: name for image, name in files.items() if not _DATED.match(name)}
+    parts = {n: _after_label(tokens(name), labels.get(n, ())) for n, name in undated.items()}
     if all(len(each) < 2 for each in parts.values()):
         return
     first = {each[0] for each in parts.values() if each}

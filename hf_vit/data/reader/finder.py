@@ -40,7 +40,9 @@ def _as_uploaded(stem: str) -> str:
 
 def part_key(text: str) -> tuple[str, ...]:
     """The same for `Patient_07` and `patient 7`."""
-    return tuple(t.lstrip("0") if t.isdigit() else t for t in _TOKEN.findall(fold(text)))
+    stem, extension = posixpath.splitext(fold(text))
+    tokens = _TOKEN.findall(stem if extension in EXTENSIONS else stem + extension)
+    return tuple(token.lstrip("0") if token.isdigit() else token for token in tokens)
 
 
 class Finder:
@@ -151,6 +153,7 @@ def _folder_parts(folder: str, bare_numbers: bool) -> Iterator[tuple[str, ...]]:
 def _name_parts(stem: str, bare_numbers: bool) -> Iterator[tuple[str, ...]]:
     """A number in the middle of a name could count anything, unless a word says what."""
     tokens = part_key(stem)
+    yield from (tokens[:length] for length in range(len(tokens), _MOST_TOKENS, -1))
     for length in range(min(len(tokens), _MOST_TOKENS), 0, -1):
         for start in range(len(tokens) - length + 1):
             part = tokens[start : start + length]

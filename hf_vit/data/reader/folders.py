@@ -1,5 +1,6 @@
 """What the folders offer: splits, and at each level labels or groups."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
@@ -22,6 +23,7 @@ VERSION_WORDS = STORAGE_WORDS | frozenset(
     "raw original originals augmented aug resized cropped crops extra new old thumbnails "
     "left right front back top side rgb".split()
 )
+_UNSORTED = re.compile(r"_?(un.?label+ed|unsorted|to.?(label|sort|predict))", re.I)
 # A level that holds fewer of the images than this only tidies some classes.
 WHOLE_LEVEL = 0.9
 
@@ -66,6 +68,8 @@ class Folders:
 
     def _label_offer(self, level: int, evidence: Evidence) -> LabelOffer:
         names = self._names(level)
+        unsorted = {name for name in set(names.values()) if _UNSORTED.fullmatch(name)}
+        names = {image: name for image, name in names.items() if name not in unsorted}
         shared = {name: (name,) for name in set(names.values())}
         return LabelOffer(
             "the folders" if self.depth == 1 else f"the folders at level {level}",
@@ -114,11 +118,13 @@ class Folders:
         are_versions = all(set(words(name) or [""]) <= VERSION_WORDS for name in sizes)
         if sizes.total() < WHOLE_LEVEL * images or are_versions:
             return Evidence.UNLIKELY
-        if are_words(sizes):
-            return class_evidence(sizes)
+        outer = {above[-1] for each in parents.values() for above in each}
+        if are_words(sizes):  # They never outweigh outer folders that could be classes too.
+            rival = class_evidence(outer) if are_words(outer) and len(outer) > 1 else Evidence.NONE
+            own = class_evidence(sizes)
+            return min(own, rival) if rival >= Evidence.PLAUSIBLE else own
         # Numbers further in are mostly patients or dates. Classes recur in each outer folder.
         recur = 2 * sum(len(above) > 1 for above in parents.values()) > len(sizes)
-        outer = {above[-1] for each in parents.values() for above in each}
         if not recur:
             return Evidence.UNLIKELY
         if first_of_count(sizes) == 1 and class_evidence(outer) == Evidence.LIKELY:

@@ -31,6 +31,7 @@ from hf_vit.data.reader.tables import (
 from hf_vit.errors import HfVitError
 
 NAMES_SOUGHT = 20
+_NO_TABLE = re.compile(r"submi|sample.?sub|^licen[cs]e|^readme", re.I)
 
 
 def read_path(path: Path, options: DataOptions) -> Layout:
@@ -155,7 +156,7 @@ def _table_files(others: list[File], images: Sequence[Any]) -> Iterator[File]:
         }
         has_a_title = split_mentioned(name) or Table(name, {}).is_called_labels
         is_lock = name.startswith("~$")  # of a workbook that is open
-        if (has_a_title or not is_sidecar) and not is_lock and "submission" not in name.lower():
+        if (has_a_title or not is_sidecar) and not is_lock and not _NO_TABLE.search(name):
             yield file
 
 

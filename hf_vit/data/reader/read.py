@@ -90,7 +90,7 @@ def read(sources: Sources, options: DataOptions) -> Layout:
         tables_used=labels.tables | splits.tables | groups.tables,
         question=ask,
     )
-    _account_for_tables(layout, labels, sources)
+    _account_for_tables(layout, sources, options.labels is not None)
     layout.warnings = [re.sub("^the ", "The ", warning) for warning in layout.warnings]
     return layout
 
@@ -116,12 +116,15 @@ def _concerns_the_data(match: Match, sources: Sources) -> bool:
         return bool(match.pairs)
     is_outside = sources.folders and match.images <= sources.folders.outside
     is_a_list = split_mentioned(match.table.title) is not None
+    named = [name for name in match.columns if roles.label_name(name)]
     # A list of the classes, whose ids happen to be the names of a few images.
     is_chance = len(match.missing) > len(match.pairs) or (
         match.names_files
-        and all(len(set(cells)) == len(cells) for cells in match.table.columns.values())
+        and all(
+            len(set(match.columns[name])) == len(match.table) for name in named or match.columns
+        )
         and all(cell.isdigit() for cell in match.table.columns[match.key])
-        and not any(roles.label_name(name) for name in match.columns)
+        and not (named and match.table.title.lower() == "labels")
     )
     return bool(match.pairs) and (is_a_list or not (is_outside or is_chance))
 
@@ -135,7 +138,11 @@ def _read_splits(
 ) -> Decision[str]:
     if options.split == "none":
         return Decision()
-    lists = table_splits.list_offers(matches) if sources.lists_are_splits else []
+    lists = (
+        table_splits.list_offers([m for m in matches if m not in columns or m.table.has_header])
+        if sources.lists_are_splits
+        else []
+    )
     if options.split and not columns:
         by_name = {name: m for m in matches for name in (m.table.name, m.table.location)}
         wanted = [options.split] if options.split in by_name else options.split.split(",")
@@ -297,13 +304,15 @@ def _as_the_folders_spell(labels: Decision[Labels]) -> dict[Labels, Labels]:
     return {own: names[key] for own in distinct if (key := class_key(own[0])) in names}
 
 
-def _account_for_tables(layout: Layout, labels: Decision[Labels], sources: Sources) -> None:
+def _account_for_tables(layout: Layout, sources: Sources, has_chosen: bool) -> None:
     """Rows whose files are absent are skipped. A table of most images is not dropped in silence."""
     for match in sources.matches:
         table = match.table
         if table.name in layout.tables_used:
             why = f"is named in {table.name} but was not found"
             layout.skipped += [Skipped(cell, why) for cell in dict.fromkeys(match.missing)]
+            continue
+        if has_chosen and any(map(roles.label_name, match.columns)):
             continue
         lists_classes = not match.names_files and not roles.is_group(match.key or "")
         is_mentioned = any(table.name in warning for warning in layout.warnings)

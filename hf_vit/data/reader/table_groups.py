@@ -38,6 +38,8 @@ _UNKNOWN = cell_kinds.MISSING | {"-1", "unknown", "none"}
 def _evidence(name: str, match: Match) -> Evidence:
     if roles.is_individual(name):
         return Evidence.CERTAIN
+    if cell_kinds.is_flags(match.table.columns[name]) or roles.is_equipment(name):
+        return Evidence.NONE
     if roles.is_group(name):
         return Evidence.LIKELY
     is_other_id = (

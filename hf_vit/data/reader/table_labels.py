@@ -1,13 +1,15 @@
 """The labels that each table offers."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from hf_vit.data.examples import DataOptions, Labels
-from hf_vit.data.names import class_key, some, split_named, words
+from hf_vit.data.names import class_key, some, split_mentioned, split_named, words
 from hf_vit.data.reader import cells as cell_kinds
 from hf_vit.data.reader import columns as roles
+from hf_vit.data.reader.class_names import are_words
 from hf_vit.data.reader.columns import LabelName
 from hf_vit.data.reader.matching import Match
 from hf_vit.data.reader.offers import Evidence, LabelOffer, flag
@@ -15,6 +17,7 @@ from hf_vit.errors import HfVitError
 
 # With this share of the images listed under several labels, a table has one row a label.
 SEVERAL_ROWS = 0.1
+MOST_KINDS = 12
 CONFLICT = "is listed twice with different labels (write several as a;b)"
 
 Columns = tuple[str, ...]  # one label column, or one for each class
@@ -66,10 +69,9 @@ def _candidates(match: Match, split: str | None, options: DataOptions) -> dict[C
             rank = LabelName.NO  # a coordinate
         varies = len(set(cells)) > 1 or len(columns) == 1
         is_text = cell_kinds.is_all_distinct(cells) and not _is_measured(cells, name)
-        is_lone_flag = len(columns) == 1 and cell_kinds.is_flags(cells)
         if name in flags or not (rank or (varies and not is_text)):
             continue
-        if not rank and (roles.is_bookkeeping(name) or (roles.is_group(name) and not is_lone_flag)):
+        if not rank and (roles.is_bookkeeping(name) or _holds_groups(name, cells)):
             aside.append((name,))
         else:
             ranks[name,] = rank
@@ -77,10 +79,27 @@ def _candidates(match: Match, split: str | None, options: DataOptions) -> dict[C
         ranks[flags] = LabelName.USUAL
     elif flags:  # They are as likely as the likeliest other column, short of a usual name.
         ranks[flags] = min(max(ranks.values()), LabelName.OTHER)
+    if numbered := _numbered_label_columns([name for name in columns if name not in flags]):
+        ranks[numbered] = LabelName.USUAL
     best = max(ranks.values(), default=LabelName.NO)
     evidence = _evidence(match, best, sum(rank == best for rank in ranks.values()))
     graded = {each: evidence if rank == best else Evidence.UNLIKELY for each, rank in ranks.items()}
     return graded | dict.fromkeys(aside, Evidence.UNLIKELY)
+
+
+def _holds_groups(name: str, cells: Sequence[str]) -> bool:
+    """`lesion` holds ids in one table, and kinds of lesion in another."""
+    values = set(cells) - {""}
+    is_like_classes = cell_kinds.is_flags(cells) or (
+        len(values) <= MOST_KINDS and are_words(values)
+    )
+    return roles.is_group(name) and (roles.is_id(name) or not is_like_classes)
+
+
+def _numbered_label_columns(columns: Collection[str]) -> Columns:
+    """`label1`, `label2` and so on, which hold an image's labels between them."""
+    numbered = tuple(name for name in columns if re.fullmatch(r"(label|tag)\d+", roles.key(name)))
+    return numbered if len(numbered) > 1 else ()
 
 
 def _is_measured(cells: Sequence[str], name: str) -> bool:
@@ -93,9 +112,7 @@ def _flag_columns(columns: dict[str, list[str]]) -> Columns:
     """One for each class. A 0/1 `label` is the label itself, but a 0/1 `tag` may be a class."""
     flags = [name for name, cells in columns.items() if cell_kinds.is_flags(cells)]
     if not _is_one_hot([columns[name] for name in flags], 3):
-        is_label = [
-            roles.label_name(n) >= LabelName.USUAL and "tag" not in n.lower() for n in flags
-        ]
+        is_label = [roles.label_name(n) >= LabelName.USUAL for n in flags]
         flags = [name for name, skip in zip(flags, is_label, strict=True) if not skip]
     return tuple(flags) if len(flags) > 1 else ()
 
@@ -118,6 +135,7 @@ def _evidence(match: Match, name: LabelName, equals: int) -> Evidence:
         is_certain = (name >= LabelName.USUAL and is_for_labels) or is_by_patient
         return Evidence.CERTAIN if is_certain else Evidence.LIKELY
     is_plain_list = not table.has_header and len(table.columns) == 2
+    is_plain_list &= bool(split_mentioned(table.title)) or len(words(table.title)) < 2
     return Evidence(Evidence.POSSIBLE + (equals == 1) + (table.is_called_labels or is_plain_list))
 
 
@@ -164,6 +182,10 @@ def _offer(
                 f"The label would be {origin}, but that is a continuous target "
                 f"({some(dict.fromkeys(first))}), and hf-vit learns classes.\n"
                 "Sort the values into named classes, or choose a column with --label-column."
+            )
+        if "-1" in first and {"0", "1"} <= set(first):
+            warnings.append(
+                f"{origin} has -1 as a class. If it means unlabelled, empty those cells."
             )
     is_blank = [not any(row) for row in zip(*cells.values(), strict=True)]
     values, problems, blank = _by_image(match, rows, is_blank)

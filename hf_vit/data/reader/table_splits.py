@@ -40,8 +40,8 @@ def split_column(match: Match, options: DataOptions) -> str | None:
             if words(name)[0] == "is" or flags == 1 or roles.key(name) != "train":
                 return name
         elif roles.is_split(name):
-            is_a_class = roles.key(name) != "split" and cell_kinds.is_flags(cells) and flags > 2
-            if in_words or options.split_values or (_are_numbers(values) and not is_a_class):
+            is_numbered = _are_numbers(values) and roles.may_number_splits(name)
+            if in_words or options.split_values or is_numbered:
                 return name
         elif len(in_words) == len(values) > 1 and not roles.label_name(name):
             return name

@@ -7,6 +7,7 @@ import posixpath
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,11 +17,11 @@ from hf_vit.data.names import words
 from hf_vit.data.reader import columns as roles
 from hf_vit.errors import HfVitError
 
-TEXT_TABLES = (".csv", ".tsv", ".txt")
+TEXT_TABLES = (".csv", ".tsv", ".txt", ".lst")
 TABLE_EXTENSIONS = (*TEXT_TABLES, ".jsonl", ".json", ".xlsx", ".parquet")
 UNREAD_SPREADSHEETS = (".xls", ".ods", ".numbers")
 SEPARATORS = ",;\t|"
-MAX_TITLE_ROWS = 30
+MAX_TITLE_ROWS, MAX_NESTING = 30, 8
 _EXTENSION = "|".join(map(re.escape, sorted(EXTENSIONS)))
 _NAME_WITH_SPACES = re.compile(rf"(\d+ +(?=\S*/))?(.*?(?:{_EXTENSION}))(?: +(.*))?", re.I)
 
@@ -59,6 +60,10 @@ class Table:
 def as_text(value: Any) -> str:
     """A cell of a typed table. A list keeps its brackets."""
     value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, dict) or (
+        isinstance(value, list) and any(isinstance(v, dict) for v in value)
+    ):
+        value = _gist(value)
     if value is None or (isinstance(value, float) and value != value):
         return ""
     if isinstance(value, list | tuple | dict):
@@ -66,8 +71,34 @@ def as_text(value: Any) -> str:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
 
 
+def _gist(nested: Any) -> Any:
+    """Of a labelling tool's record: the classes that were chosen in it, or else its one value."""
+    if labels := list(_chosen_classes(nested)):
+        return labels[0] if len(labels) == 1 else ";".join(labels)
+    values = list(nested.values()) if isinstance(nested, dict) else []
+    return values[0] if len(values) == 1 and not isinstance(values[0], dict) else None
+
+
+def _chosen_classes(nested: Any, depth: int = 0) -> Iterator[str]:
+    is_record = isinstance(nested, dict)
+    if depth < MAX_NESTING and (is_record or isinstance(nested, list)):
+        for name, value in nested.items() if is_record else enumerate(nested):
+            if name in ("choices", "label", "labels") and isinstance(value, str | list):
+                yield from map(str, [value] if isinstance(value, str) else value)
+            else:
+                yield from _chosen_classes(value, depth + 1)
+
+
+def _unnested(cell: str) -> str:
+    if cell.startswith(("{", "[{")):
+        with suppress(ValueError, RecursionError):
+            return as_text(json.loads(cell))
+    return cell
+
+
 def text_columns(columns: Mapping[Any, Iterable[Any]]) -> dict[str, list[str]]:
-    return {str(name): list(map(as_text, cells)) for name, cells in columns.items()}
+    texts = {str(name): list(map(as_text, cells)) for name, cells in columns.items()}
+    return {name: cells for name, cells in texts.items() if any(cells) or roles.label_name(name)}
 
 
 def read_text(file: File) -> str:
@@ -86,8 +117,10 @@ def read_tables(file: File, is_image: IsImage, image_column: str | None) -> list
         raise HfVitError(f"{file.name} cannot be read. Save it as .xlsx or CSV.")
     try:
         if extension in (".json", ".jsonl", ".parquet"):
-            return [Table(file.name, text_columns(_records(file, extension)), location)]
-        sheets = _sheets(file) if extension == ".xlsx" else {"": text_rows(read_text(file))}
+            return [Table(file.name, text_columns(_records(file, extension, is_image)), location)]
+        sheets = (
+            _sheets(file) if extension == ".xlsx" else {"": text_rows(read_text(file), is_image)}
+        )
     except MemoryError:
         raise
     except HfVitError as error:
@@ -103,7 +136,12 @@ def read_tables(file: File, is_image: IsImage, image_column: str | None) -> list
     return tables
 
 
-def _records(file: File, extension: str) -> dict[str, list[Any]]:
+def _lists_files(mapping: dict[str, Any], is_image: IsImage) -> bool:
+    firsts = [each[0] if isinstance(each, list) and each else None for each in mapping.values()]
+    return all(isinstance(first, str) for first in firsts) and any(map(is_image, map(str, firsts)))
+
+
+def _records(file: File, extension: str, is_image: IsImage) -> dict[str, list[Any]]:
     if extension == ".parquet":
         import pyarrow.parquet
 
@@ -114,7 +152,9 @@ def _records(file: File, extension: str) -> dict[str, list[Any]]:
         records = [json.loads(line) for line in text.split("\n") if line.strip()]
     else:
         records = json.loads(text)
-    if isinstance(records, dict):  # {"1.jpg": "cat"}
+    if isinstance(records, dict) and _lists_files(records, is_image):  # {"cat": ["1.jpg"]}
+        records = [{"file": name, "label": label} for label in records for name in records[label]]
+    elif isinstance(records, dict):  # {"1.jpg": "cat"}
         records = [
             {"file": name, **(value if isinstance(value, dict) else {"label": value})}
             for name, value in records.items()
@@ -140,7 +180,7 @@ def _sheets(file: File) -> dict[str, Rows]:
     return {name: rows for name, rows in sheets.items() if rows}
 
 
-def text_rows(text: str) -> Rows:
+def text_rows(text: str, is_image: IsImage = lambda cell: False) -> Rows:
     text = re.sub(r"\Asep=.\s*\n", "", text)
 
     def parse(text: str, separator: str) -> Rows:
@@ -161,15 +201,18 @@ def text_rows(text: str) -> Rows:
     )
     is_rare = 2 * sum(separator in line for line in top) <= len(top)
     if is_rare or (has_space_after_names and separator not in top[0].partition(" ")[0]):
-        return list(_spaced_rows([line.strip() for line in text.splitlines() if line.strip()]))
+        return list(
+            _spaced_rows([line.strip() for line in text.splitlines() if line.strip()], is_image)
+        )
     return parse(text, separator)
 
 
-def _spaced_rows(lines: list[str]) -> Iterator[list[str]]:
+def _spaced_rows(lines: list[str], is_image: IsImage) -> Iterator[list[str]]:
     """`images/my cat.jpg 3`. Where rows differ in length, all after the name is one cell."""
     rows = []
-    for line in lines:
-        if (match := _NAME_WITH_SPACES.fullmatch(line)) and " " in match[2]:
+    for line in (line for line in lines if not line.startswith("#")):
+        match = _NAME_WITH_SPACES.fullmatch(line)
+        if match and " " in match[2] and (is_image(match[2]) or not is_image(match[2].split()[-1])):
             rows.append([*(match[1] or "").split(), match[2], *(match[3] or "").split()])
         else:
             rows.append(line.split())
@@ -185,6 +228,8 @@ def _header_place(top: Rows, is_image: IsImage, image_column: str | None) -> tup
         return roles.is_file(cell) or roles.key(cell) == roles.key(image_column or "file")
 
     def names_an_image(row: list[str]) -> bool:
+        if len(row) == 1 < len(top[-1]):  # a title, or the number of rows
+            return False
         # A header stays one even beside a file called image.jpg or label.png.
         return any(is_image(c) and not is_file_heading(c) and not roles.is_usual(c) for c in row)
 
@@ -235,4 +280,4 @@ def _fill(table: Table, rows: Rows, is_image: IsImage, image_column: str | None)
         elif name in table.columns:
             table.fault = f"{table.name} has two columns called {name!r}. Rename one."
         else:
-            table.columns[name or f"column {index + 1}"] = cells
+            table.columns[name or f"column {index + 1}"] = list(map(_unnested, cells))

@@ -64,7 +64,11 @@ def places(folder: Folder, here: Place, has_siblings: bool = False) -> Iterator[
     splits = _split_folders(folder, has_siblings)
     others = here
     if here.split and len(set(splits.values())) < 2:  # training_set/training_set
-        splits = dict.fromkeys(splits if len(folder.children) == 1 else (), here.split)
+        splits = {
+            name: here.split if "train" in (split, here.split) else split
+            for name, split in splits.items()
+            if len(folder.children) == 1
+        }
     elif "train" in splits.values():
         others = here._replace(is_outside=True)
     if folder.files:
@@ -92,7 +96,9 @@ def _split_folders(folder: Folder, may_be_a_class: bool) -> dict[str, str]:
             return mentioned | named
     if len(named) == len(children) or len(set(named.values())) != 1:
         return named
-    if may_be_a_class and "train" not in named.values():  # cat/val beside cat/2020
+    # cat/val beside cat/2020, or test_images beside cat and dog
+    is_also_a_word = any(name.lower() in ("train", "test", "valid", "dev") for name in named)
+    if "train" not in named.values() and (may_be_a_class or not is_also_a_word):
         return named
     # `train` beside `bus` and `car` is a class, unless its own classes tell otherwise.
     name, others = next(iter(named)), children.keys() - named.keys()

@@ -18,9 +18,14 @@ V = TypeVar("V")
 OFFERS_SHOWN = 4
 # Groups that no name vouches for must be this many. Two or three are more often sites or years.
 FEWEST_UNNAMED_GROUPS = 4
+# And none may hold more than this share, as a camera's prefix or a whole source would.
+LARGEST_UNNAMED_GROUP = 0.35
+# Nor may they merge more than this many of the other groups into one, on average.
+MOST_MERGED = 4
 # Groups are of use if this share of the images has company, and if this share is in classes that
-# have at least two groups, one to learn from and one to check.
+# no one group holds most of, so that there is something to learn from and something to check.
 LEAST_SHARE_IN_COMPANY, LEAST_SHARE_DIVISIBLE = 0.1, 0.6
+MOST_OF_A_CLASS = 0.8
 
 
 @dataclass
@@ -45,8 +50,13 @@ class Decision(Generic[V]):
 
 
 def question(what: str, offers: Sequence[Offer]) -> str:
-    shown = offers[:OFFERS_SHOWN]
+    shown = (
+        sorted(offers, key=lambda offer: not offer.tables) if len(offers) > OFFERS_SHOWN else offers
+    )
+    shown = shown[:OFFERS_SHOWN]
     more = f" or {len(offers) - len(shown)} more" if len(offers) > len(shown) else ""
+    if sum("--label-column" in offer.flags for offer in offers) > 1:
+        more += ", or from any other column"
     return (
         f"The {what} could come from {' or '.join(map(_with_examples, shown))}{more}.\n"
         f"Choose with {'  or  '.join(offer.flags for offer in shown)}"
@@ -202,7 +212,9 @@ def _is_worth_a_warning(loser: LabelOffer, winner: LabelOffer) -> bool:
         cuts_across = all(len(classes) > 1 for classes in classes_of.values())
         return loser.evidence >= Evidence.PLAUSIBLE and cuts_across and not winner.tables
     if loser.tables:
-        return loser.evidence >= Evidence.PLAUSIBLE and not loser.fault
+        return not loser.fault and loser.evidence >= (
+            Evidence.LIKELY if winner.tables else Evidence.PLAUSIBLE
+        )
     return loser.evidence >= Evidence.PLAUSIBLE and bool(winner.tables) and are_words(loser.classes)
 
 
@@ -246,22 +258,28 @@ def _follow(
 
 def groups_are_of_use(offer: Offer[str], labels: Mapping[int, Labels]) -> bool:
     """Whether a guess at groups ties images together, and still lets the classes be divided."""
-    sizes = Counter(group for image, group in offer.values.items() if image in labels)
-    fewest = 2 if offer.evidence >= Evidence.LIKELY else FEWEST_UNNAMED_GROUPS
+    is_named = offer.evidence >= Evidence.LIKELY
+    members = [(group, labels[image]) for image, group in offer.values.items() if image in labels]
+    # 0_cat.jpg and 0_dog.jpg share a number, and nothing else.
+    sizes = Counter(group if is_named else (group, own) for group, own in members)
+    shared = {group for group, own in members if sizes[group if is_named else (group, own)] > 1}
     in_company = sum(size for size in sizes.values() if size > 1)
+    largest = max(Counter(group for group, _ in members).values(), default=0)
     return (
-        len(sizes) >= fewest
+        len(shared) >= (2 if is_named else FEWEST_UNNAMED_GROUPS)
+        and (is_named or largest <= LARGEST_UNNAMED_GROUP * len(labels))
         and in_company >= LEAST_SHARE_IN_COMPANY * len(labels)
         and _is_divisible(offer.values, labels)
     )
 
 
 def _is_divisible(groups: Mapping[int, str], labels: Mapping[int, Labels]) -> bool:
-    groups_of = defaultdict[str, set[object]](set)
+    sizes = defaultdict[str, Counter[object]](Counter)
     for image, own in labels.items():
         for label in own:
-            groups_of[label].add(groups.get(image, image))
-    divisible = sum(all(len(groups_of[label]) > 1 for label in own) for own in labels.values())
+            sizes[label][groups.get(image, image)] += 1
+    is_spread = {name: max(c.values()) <= MOST_OF_A_CLASS * c.total() for name, c in sizes.items()}
+    divisible = sum(all(is_spread[label] for label in own) for own in labels.values())
     return divisible >= LEAST_SHARE_DIVISIBLE * len(labels)
 
 
@@ -270,9 +288,12 @@ def weigh_groups(offers: Iterable[Offer[str]], labels: Mapping[int, Labels]) -> 
     decision = Decision[str]()
     for offer in sorted(offers, key=lambda offer: -offer.evidence):
         joined = _joined(decision.values, offer.values)
+        before = _partition(decision.values)[1]
         is_a_guess = offer.evidence < Evidence.CERTAIN
         if decision.values and _partition(joined) == _partition(decision.values):
             decision.agreeing.append(offer)
+        elif offer.evidence < Evidence.LIKELY and MOST_MERGED * _partition(joined)[1] < before:
+            continue
         elif is_a_guess and not _is_divisible(joined, labels):
             decision.warnings.append(
                 f"{offer.origin} looks like groups too, but with {decision.origin} it would tie "

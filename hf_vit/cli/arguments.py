@@ -48,6 +48,12 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(flag, dest=SETTING + flag[2:], metavar="X", help=help, **switch)
 
 
+def _share(text: str) -> float:
+    if not 0 < float(text) < 1:
+        raise argparse.ArgumentTypeError("give a number between 0 and 1")
+    return float(text)
+
+
 def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -115,6 +121,12 @@ def _evaluate(parser: Parser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL)
     parser.add_argument("data", metavar="DATA", help=DATA)
     parser.output("DIR", "for metrics.json and report.html; by default a new folder in MODEL.run")
+    parser.add_argument(
+        "--specificity",
+        type=_share,
+        default=Options.specificity,
+        help="for each class's sensitivity",
+    )
     parser.flag("--keep-trained", "score images that the model was trained on too")
     parser.data_options()
     parser.runtime_options()

@@ -45,7 +45,13 @@ def _scores(metrics: dict[str, Any]) -> list[str]:
     from hf_vit.reports.metrics import headline
 
     warnings = [f"Warning: {warning}" for warning in metrics["warnings"]]
-    return [*([headline(metrics)] if "accuracy" in metrics else []), *warnings]
+    lines = [headline(metrics)] if "accuracy" in metrics else []
+    if pooled := metrics.get("by_group"):
+        low, high = pooled["accuracy_interval"]
+        lines.append(
+            f"By group: {pooled['accuracy']:.1%} ({low:.1%} to {high:.1%}) of {pooled['groups']:,}"
+        )
+    return lines + warnings
 
 
 def train(args: Namespace) -> Answer:
@@ -163,7 +169,7 @@ def evaluate(args: Namespace) -> Answer:
     check_output(out, EVALUATION, args.overwrite)
     classifier = _classifier(args)
     catalog = _catalog(args, classifier.preprocessing.scaling)
-    metrics = evaluation.evaluate(classifier, catalog, out, args.keep_trained)
+    metrics = evaluation.evaluate(classifier, catalog, out, args.keep_trained, args.specificity)
     skipped = describe_skipped([each._asdict() for each in catalog.skipped])
     return Answer(metrics, "\n".join([*_scores(metrics), *skipped, f"Report: {metrics['report']}"]))
 

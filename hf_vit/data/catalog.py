@@ -80,8 +80,10 @@ class Catalog:
     ) -> None:
         """Move some training images to validation, unless the data has its own.
 
-        Those whose digests a model has `seen` stay.
+        Those whose digests a model has `seen` stay. A second call draws them anew.
         """
+        for example in self.split("validation") if self.made_validation else ():
+            example.split = "train"
         train = self.split("train")
         if train and not self.split("validation"):
             self.made_validation = True

@@ -9,33 +9,49 @@ from hf_vit.data.examples import Example
 ALWAYS_TRAIN = -1
 
 
-def linked(*keys: Sequence[Hashable]) -> list[list[int]]:
-    """The sets of items that share a key of any kind, directly or by a chain, in order.
-
-    Each argument has one key for every item. An empty key links nothing.
-    """
-    count, links = len(keys[0]), list[tuple[int, int]]()
-    for kind in keys:
-        first: dict[Hashable, int] = {}
-        links += [
-            (n, first[key]) for n, key in enumerate(kind) if key and first.setdefault(key, n) != n
-        ]
-    if not links:
+def connected(count: int, links: Sequence[Sequence[int]]) -> list[list[int]]:
+    """The sets of items that pairs link, directly or by a chain, in order."""
+    if not len(links):
         return [[item] for item in range(count)]
     from scipy.sparse import coo_array, csgraph  # slow to import
 
     graph = coo_array(([True] * len(links), tuple(zip(*links, strict=True))), shape=(count, count))
+    components = csgraph.connected_components(graph, directed=False)[1]
     members = defaultdict(list)
-    for item, component in enumerate(
-        csgraph.connected_components(graph, directed=False)[1].tolist()
-    ):
+    for item, component in enumerate(components.tolist()):
         members[component].append(item)
     return list(members.values())
 
 
+def linked(*keys: Sequence[Hashable]) -> list[list[int]]:
+    """The sets of items that share a key of any kind.
+
+    Each argument has one key for every item. An empty key links nothing.
+    """
+    links = []
+    for kind in keys:
+        first: dict[Hashable, int] = {}
+        for item, key in enumerate(kind):
+            if key and first.setdefault(key, item) != item:
+                links.append((first[key], item))
+    return connected(len(keys[0]), links)
+
+
 def units(examples: Sequence[Example]) -> list[list[int]]:
-    """The examples that must stay together: a group, identical files, or a chain of both."""
-    return linked([each.group for each in examples], [each.digest for each in examples])
+    """The examples that must stay together: a group, copies and near-copies, or a chain of those."""
+    return linked(
+        [each.group for each in examples],
+        [each.digest for each in examples],
+        [each.look_alikes for each in examples],
+    )
+
+
+def unit_numbers(examples: Sequence[Example]) -> list[int]:
+    numbers = [0] * len(examples)
+    for number, unit in enumerate(units(examples)):
+        for index in unit:
+            numbers[index] = number
+    return numbers
 
 
 def _deal(

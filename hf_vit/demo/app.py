@@ -105,6 +105,9 @@ class Page:
         opacity.change(None, opacity, js=script, api_visibility="private")
         shown = gr.State([])
 
+        def verdict(image: Any, model: str) -> str:
+            return views.verdict(self.service.verdict(_image(image), model))
+
         def show(image: Any, model: str, method_name: str, tab: str) -> dict[Any, Any]:
             if tab != "Classify":
                 return {view: gr.skip()}
@@ -117,11 +120,13 @@ class Page:
                 for row in top
             }
             ids = [row["id"] for row in top]
-            return {view: views.side_by_side(explanation, method_name), classes: scores, shown: ids}
+            page = verdict(image, model) + views.side_by_side(explanation, method_name)
+            return {view: page, classes: scores, shown: ids}
 
         def pick(image: Any, model: str, ids: list[int], click: gr.SelectData) -> dict[Any, Any]:
             explanation = self.service[model].explain(_image(image), ids[click.index])
-            return {view: views.side_by_side(explanation, "evidence"), method: "evidence"}
+            page = verdict(image, model) + views.side_by_side(explanation, "evidence")
+            return {view: page, method: "evidence"}
 
         triggers = [self.image.change, self.model.change, method.input, opened.then]
         inputs = [self.image, self.model, method, self.open_tab]

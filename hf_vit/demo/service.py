@@ -12,9 +12,9 @@ from PIL import Image
 
 from hf_vit.data.files import File, Skipped
 from hf_vit.data.images import thumbnail
-from hf_vit.data.own import PREDICTION_COLUMNS
 from hf_vit.errors import HfVitError
-from hf_vit.inference.batch import decide
+from hf_vit.heads.verdicts import SURE
+from hf_vit.inference.batch import prediction_table
 from hf_vit.inference.classifier import Classifier, likeliest
 from hf_vit.inference.explain.explanation import Explanation
 from hf_vit.inference.inputs import Inputs
@@ -64,7 +64,13 @@ class Service:
         ]
 
     def classify(self, image: File, model: str | None) -> list[dict[str, Any]]:
-        return self.top(model, self[model].probabilities(image)[0])
+        """The best class has the verdict too, if the model gives one."""
+        [answer] = self[model].answers(image)
+        top = self.top(model, answer.probabilities)
+        return [top[0] | {"verdict": answer.verdict}, *top[1:]] if answer.verdict else top
+
+    def verdict(self, image: File, model: str | None) -> str | None:
+        return self[model].answers(image)[0].verdict if self[model].gives_verdicts else None
 
     def compare(self, image: File) -> list[tuple[str, Explanation, float]]:
         """Each model's explanation, and the seconds that its plain answer takes."""
@@ -88,16 +94,15 @@ class Service:
         job = Inputs(classifier, uploads, lambda path: path.name)
         if not uploads or len(job.files) > MAX_BATCH_IMAGES:
             raise HfVitError(f"Add from 1 to {MAX_BATCH_IMAGES:,} images, as files or in a zip.")
-        rows, gallery = [], list[tuple[Image.Image, str]]()
-        for file, probabilities in track(job.answers(), total=len(job.files)):
-            label, confidence = decide(classifier, probabilities)
-            rows.append((file.name, label, confidence))
-            if len(gallery) < shown:
-                picture = classifier.preprocessing.decode(file).image
-                gallery.append((thumbnail(picture, 256), f"{label} {confidence:.0%}"))
+        answers = list(track(job.answers(), total=len(job.files)))
+        gallery = []
+        for file, answer in answers[:shown]:
+            picture = thumbnail(classifier.preprocessing.decode(file).image, 256)
+            doubt = "" if answer.verdict in (None, SURE) else f", {answer.verdict}"
+            gallery.append((picture, f"{answer.label} {answer.score:.0%}{doubt}"))
         table = io.StringIO()
-        write_csv(table, PREDICTION_COLUMNS, rows)
-        return BatchResult(table.getvalue(), gallery, len(rows), job.skipped)
+        write_csv(table, *prediction_table(classifier, answers))
+        return BatchResult(table.getvalue(), gallery, len(answers), job.skipped)
 
     def tiles(self, image: File, model: str | None, side: float | None, track: Track) -> TileMap:
         return classify_tiles(self[model], image, int(side) if side else None, MAX_TILES, track)

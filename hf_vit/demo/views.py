@@ -6,6 +6,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from hf_vit.demo.service import BatchResult
+from hf_vit.heads.verdicts import MEANINGS
 from hf_vit.inference.classifier import Classifier
 from hf_vit.inference.explain.explanation import Explanation
 from hf_vit.inference.explain.overlays import HEAT_STOPS, OPACITY, data_uri, lay_over
@@ -18,6 +19,12 @@ WINDOW_COLOUR, PATCH_COLOUR = "#56b4e9", "#00ff9c"
 def note(text: str, is_error: bool = False) -> str:
     role = ' role="alert"' if is_error else ""
     return f'<p class="note"{role}>{escape(text)}</p>'
+
+
+def verdict(name: str | None) -> str:
+    if name is None:
+        return ""
+    return f'<p class="verdict {name}"><b>{name.capitalize()}.</b> {MEANINGS[name]}</p>'
 
 
 def _stack(explanation: Explanation, picture: Image.Image) -> str:

@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hf_vit.console import progress
-from hf_vit.heads.linear_probe import FULL_STEPS, Head, LogisticProbe, Matrix
+from hf_vit.features.matrix import Matrix
+from hf_vit.heads.linear_probe import FULL_STEPS, Head, LogisticProbe
 from hf_vit.heads.selection import Selection, cross_validate
 from hf_vit.heads.statistics import Statistics
 from hf_vit.heads.task import Targets
@@ -38,6 +39,9 @@ class Continuation(Selection):
         used = None if used is None else F.pad(used, (0, self.drawn), value=True)
         correction = super().fit(used, steps)
         return Head(self.earlier.weight + correction.weight, self.earlier.bias + correction.bias)
+
+    def _unflattered(self, folds: Tensor, units: Tensor) -> Tensor:
+        return self.logits  # Nothing was chosen on them.
 
     def learning_curve(self, folds: Tensor) -> list[tuple[int, float]]:
         return []

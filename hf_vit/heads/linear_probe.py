@@ -3,43 +3,20 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, NamedTuple, Protocol, Self
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hf_vit.features.matrix import ROWS_AT_A_TIME, Matrix, feature_scale, in_chunks, spread_sample
 from hf_vit.heads.task import Targets
 from hf_vit.models.fast import product
 
 MAX_COMPONENTS = 1024
-ROWS_AT_A_TIME = 4096
 # Steps of L-BFGS for a fit that is only compared, and for one that is kept.
 ROUGH_STEPS, FULL_STEPS = 20, 200
-
-
-class Matrix(Protocol):
-    """[images, width], as a tensor or on disk."""
-
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, rows: Any) -> Tensor: ...
-
-
-def in_chunks(features: Matrix) -> Iterator[Tensor]:
-    for start in range(0, max(1, len(features)), ROWS_AT_A_TIME):
-        yield features[start : start + ROWS_AT_A_TIME].float()
-
-
-def spread_sample(features: Matrix) -> Tensor:
-    return features[:: math.ceil(len(features) / ROWS_AT_A_TIME)].float()
-
-
-def feature_scale(sample: Tensor) -> Tensor:
-    """Each feature's spread, with a floor so that a nearly constant one is not blown up."""
-    spread = sample.std(0, correction=0)
-    return spread + 0.1 * spread.mean() + 1e-6
 
 
 class Head(NamedTuple):
@@ -53,14 +30,14 @@ class Head(NamedTuple):
         return Head(self.weight * factor, self.bias * factor)
 
 
-def principal_axes(centred: Tensor, most: int) -> tuple[Tensor, Tensor]:
+def principal_axes(centred: Tensor) -> tuple[Tensor, Tensor]:
     """The axes [components, width] and the variance along each, the least first."""
     images, width = centred.shape
     # With fewer images than features, the images' Gram matrix is the smaller one.
     is_wide = images < width
     smaller = centred if is_wide else centred.T.contiguous()
     energy, vectors = torch.linalg.eigh(product(smaller, smaller))
-    keep = (energy > 1e-6 * energy[-1]).nonzero()[-most:, 0]
+    keep = (energy > 1e-6 * energy[-1]).nonzero()[-MAX_COMPONENTS:, 0]
     energy, axes = energy[keep], vectors[:, keep].T.contiguous()
     if is_wide:
         axes = product(axes / energy.sqrt()[:, None], centred.T.contiguous())
@@ -90,7 +67,7 @@ class LinearProbe(ABC):
         sample = spread_sample(features)
         # Standardized features have a mean squared length of one, whatever their number.
         self.mean, scale = sample.mean(0), feature_scale(sample) * math.sqrt(sample.shape[1])
-        axes, variance = principal_axes((sample - self.mean) / scale, MAX_COMPONENTS)
+        axes, variance = principal_axes((sample - self.mean) / scale)
         self.axes = axes / scale
         self.variance = F.pad(variance, (0, 1), value=1.0)
         self.inputs = torch.ones(len(features), len(axes) + 1)

@@ -1,28 +1,33 @@
 """Cross-validation chooses the probe's read-out and the strength of its regularization."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from hf_vit.console import progress
+from hf_vit.features.matrix import ROWS_AT_A_TIME, Matrix
 from hf_vit.heads.calibration import fit_temperature
+from hf_vit.heads.cross_fitting import cross_fitted
 from hf_vit.heads.linear_probe import (
     FULL_STEPS,
     ROUGH_STEPS,
-    ROWS_AT_A_TIME,
     DiscriminantProbe,
     Head,
     LinearProbe,
     LogisticProbe,
-    Matrix,
 )
 from hf_vit.heads.task import Targets
 
 # Further folds would cost time and hardly sharpen the choice.
 ENOUGH_HELD_OUT = 1000
+# On more held-out images than this, choosing among a few candidates no longer flatters the best.
+MOST_CROSS_FITTED = 5000
+# The other folds are predicted too, until there are this many held-out images × classes.
+MOST_HELD_OUT_LOGITS = 30_000_000
+BLOCKS = 5
 # A fit costs images × classes. With over twice as many classes, the choice is made on this many.
 CLASSES_COMPARED = 128
 # Past this many images × classes, logistic regression takes minutes on a CPU. LDA takes its place
@@ -45,6 +50,7 @@ class Selection:
     factor: float = 1.0  # the calibration
     loss: float = 0.0
     start: Tensor | None = None  # the folds' mean weights
+    rivals: list[Tensor] = field(default_factory=list)  # every candidate's logits
 
     def fit(self, used: Tensor | None = None, steps: int = FULL_STEPS) -> Head:
         """The calibrated head, on all rows or on those marked as `used`."""
@@ -53,6 +59,31 @@ class Selection:
         used = torch.ones(len(self.probe.inputs)) if used is None else used.float()
         [weights] = self.probe.fit(used[None], self.strength, start, steps)
         return self.probe.head(weights).scaled(self.factor)
+
+    def predict_held_out(self, folds: Tensor, units: Tensor) -> tuple[Tensor, Tensor]:
+        """Rows and their logits, in every fold, with no row's own label having chosen them.
+
+        `units` has a number for each row, the same throughout a group.
+        """
+        rows, logits = [self.held_out], [self._unflattered(folds, units)]
+        for fold in folds[folds >= 0].unique()[len(folds[self.held_out].unique()) :]:
+            own = (folds == fold).nonzero()[:, 0]
+            if (sum(map(len, rows)) + len(own)) * self.probe.targets.classes > MOST_HELD_OUT_LOGITS:
+                break
+            used = torch.ones(len(self.probe.inputs)).index_fill(0, own, 0)
+            [weights] = self.probe.fit(used[None], self.strength, None, 2 * ROUGH_STEPS)
+            rows.append(own)
+            logits.append(self.probe.logits(own, weights) * self.factor)
+        return torch.cat(rows), torch.cat(logits)
+
+    def _unflattered(self, folds: Tensor, units: Tensor) -> Tensor:
+        if not 0 < len(self.held_out) < MOST_CROSS_FITTED:
+            return self.logits
+        blocks = folds[self.held_out]
+        if len(blocks.unique()) == 1:
+            blocks = blocks_of(units[self.held_out])
+        targets = self.probe.targets.take(self.held_out)
+        return cross_fitted([self.logits, *self.rivals], targets, blocks)
 
     def learning_curve(self, folds: Tensor) -> list[tuple[int, float]]:
         """Accuracy on one fold by the number of training images, which shows if more would help."""
@@ -67,6 +98,11 @@ class Selection:
             [weights] = fewer.fit(torch.ones(1, size), self.strength, None, ROUGH_STEPS)
             accuracy[size] = targets.accuracy(self.probe.logits(checked, weights))
         return sorted(accuracy.items())
+
+
+def blocks_of(units: Tensor) -> Tensor:
+    """For cross-fitting within one held-out set."""
+    return units.unique(return_inverse=True)[1] % BLOCKS
 
 
 def select_probe(
@@ -118,15 +154,16 @@ def _search(
     new_probe: Callable[[Matrix, Targets], LinearProbe],
 ) -> Selection:
     """Try each read-out at each strength, for as long as the held-out loss falls."""
-    best = None
+    best, all_logits = None, list[Tensor]()
     for read_out, features in candidates.items():
         tried = cross_validate(new_probe(features, targets), strengths, folds)
+        all_logits += tried.rivals
         if best and tried.loss > HOPELESS_LOSS * best.loss:
             break
         if best is None or tried.loss < best.loss:
             best = replace(tried, read_out=read_out)
     assert best is not None
-    return best
+    return replace(best, rivals=all_logits)
 
 
 def cross_validate(probe: LinearProbe, strengths: Sequence[float], folds: Tensor) -> Selection:
@@ -138,14 +175,16 @@ def cross_validate(probe: LinearProbe, strengths: Sequence[float], folds: Tensor
     held_out, used = torch.cat(by_fold), torch.ones(len(by_fold), len(folds))
     for fit, rows in enumerate(by_fold):
         used[fit, rows] = 0
-    best, weights = None, None
+    best, weights, all_logits = None, None, list[Tensor]()
     for strength in strengths:
         weights = probe.fit(used, strength, weights, ROUGH_STEPS)
         logits = torch.cat(list(map(probe.logits, by_fold, weights)))
         factor, loss = fit_temperature(logits, probe.targets.take(held_out))
+        if len(held_out) < MOST_CROSS_FITTED:
+            all_logits.append(logits * factor)
         if best and loss > LEAST_GAIN * best.loss:
             break
         start = weights.mean(0, keepdim=True)
         best = Selection(0, probe, strength, held_out, logits * factor, factor, loss, start)
     assert best is not None
-    return best
+    return replace(best, rivals=all_logits)

@@ -4,29 +4,23 @@ This is saved with the model and published with it, so it never holds one image'
 """
 
 import math
-from dataclasses import dataclass, fields
-from pathlib import Path
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hf_vit.heads.linear_probe import (
-    ROWS_AT_A_TIME,
-    Matrix,
-    feature_scale,
-    in_chunks,
-    principal_axes,
-)
+from hf_vit.features.matrix import ROWS_AT_A_TIME, Matrix, feature_scale, in_chunks, leading_axes
 from hf_vit.heads.task import Targets
-from hf_vit.weights.load import STATISTICS_FILE, Loaded, read_companion
-from hf_vit.weights.save import write_companion
+from hf_vit.models.fast import product
 
-# A class with fewer distinct images has no mean of its own.
+# A class with fewer images has no mean of its own.
 FEWEST_IMAGES_AVERAGED = 3
 MOST_AXES = 64
 # With nearly as many axes as images, the axes would give each image away.
 IMAGES_FOR_ONE_AXIS = 4
+# As a share of the usual spread. Without it, a nearly constant feature would decide the distance.
+NOISE_FLOOR = 0.1
 
 
 @dataclass
@@ -39,12 +33,14 @@ class Statistics:
     noise: Tensor  # [width]: each feature's standard deviation beyond the axes
 
     @classmethod
-    def measure(cls, features: Matrix, targets: Targets) -> "Statistics | None":
+    def measure(
+        cls, features: Matrix, targets: Targets, fewest: int = FEWEST_IMAGES_AVERAGED
+    ) -> "Statistics | None":
         """With several labels an image, all images count as one class."""
         is_exclusive = targets.task.is_exclusive
         labels = targets.labels if is_exclusive else torch.zeros(len(features), dtype=torch.long)
         counts = labels.bincount(minlength=targets.classes if is_exclusive else 1)
-        counts[counts < FEWEST_IMAGES_AVERAGED] = 0
+        counts[counts < fewest] = 0
         rows = (counts[labels] > 0).nonzero()[:, 0]
         if not len(rows):
             return None
@@ -58,7 +54,7 @@ class Statistics:
         # An image lies closer to a mean that it is part of than a new one would.
         residuals = (sample - means[labels[rows]]) / scale * (sizes / (sizes - 1)).sqrt()
         most = max(1, min(MOST_AXES, len(rows) // IMAGES_FOR_ONE_AXIS))
-        axes, variance = principal_axes(residuals, most)
+        axes, variance = leading_axes(residuals, most)
         axes = axes * variance.sqrt()[:, None]
         noise = (residuals.square().mean(0) - axes.square().sum(0)).clamp(min=0).sqrt()
         return cls(counts, means, axes * scale, noise * scale)
@@ -78,11 +74,30 @@ class Statistics:
         beyond = torch.randn(len(labels), len(self.noise), generator=generator) * self.noise
         return self.means[labels] + along_axes + beyond
 
-    def save(self, folder: Path, loaded: Loaded) -> None:
-        tensors = {field.name: getattr(self, field.name) for field in fields(self)}
-        write_companion(folder / STATISTICS_FILE, tensors, loaded.require_head())
 
-    @classmethod
-    def of(cls, loaded: Loaded) -> "Statistics | None":
-        tensors = read_companion(loaded, STATISTICS_FILE)
-        return None if tensors is None else cls(**{f.name: tensors[f.name] for f in fields(cls)})
+class Distances:
+    """The squared Mahalanobis distance to the nearest class, divided by the number of features."""
+
+    def __init__(self, statistics: Statistics) -> None:
+        noise, axes = statistics.noise, statistics.axes
+        usual = (noise.square() + axes.square().sum(0)).mean().sqrt()
+        self.scale = noise + NOISE_FLOOR * usual + 1e-6
+        # By Woodbury's identity, the distance is the plain one, less what lies along these.
+        axes = (axes / self.scale).double()
+        root = torch.linalg.cholesky(torch.eye(len(axes)) + axes @ axes.T)
+        self.axes = torch.linalg.solve_triangular(root, axes, upper=False).float().contiguous()
+        means = statistics.means[statistics.counts > 0]
+        self.centre = means.mean(0)
+        self.means = (means - self.centre) / self.scale
+        self.means_along_axes = self.means @ self.axes.T
+        self.mean_lengths = self.means.square().sum(1)
+
+    def __call__(self, features: Matrix) -> Tensor:
+        distances = []
+        for chunk in in_chunks(features):
+            images = (chunk - self.centre) / self.scale
+            lengths = images.square().sum(1, keepdim=True)
+            plain = lengths - 2 * product(images, self.means) + self.mean_lengths
+            along_axes = torch.cdist(product(images, self.axes), self.means_along_axes).square()
+            distances.append((plain - along_axes).amin(1))
+        return torch.cat(distances) / len(self.scale)

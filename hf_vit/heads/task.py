@@ -33,6 +33,14 @@ class Task(ABC):
         """For each image, the probability of its answer, or of the least sure part of it."""
 
     @abstractmethod
+    def runner_up(self, probabilities: np.ndarray) -> np.ndarray:
+        """The same for the next likeliest answer."""
+
+    @abstractmethod
+    def probability_of(self, probabilities: np.ndarray, truth: np.ndarray) -> np.ndarray:
+        """The same for the right answer."""
+
+    @abstractmethod
     def margins(self, logits: Tensor) -> Tensor:
         """How far each image is from another answer, from 0 to 1."""
 
@@ -97,6 +105,12 @@ class SingleLabel(Task):
     def confidence(self, probabilities: np.ndarray) -> np.ndarray:
         return probabilities.max(-1)
 
+    def runner_up(self, probabilities: np.ndarray) -> np.ndarray:
+        return np.partition(probabilities, -2, axis=-1)[..., -2]
+
+    def probability_of(self, probabilities: np.ndarray, truth: np.ndarray) -> np.ndarray:
+        return (probabilities * truth).sum(-1)
+
     def margins(self, logits: Tensor) -> Tensor:
         best, second = logits.softmax(1).topk(2).values.unbind(1)
         return best - second
@@ -145,6 +159,12 @@ class MultiLabel(Task):
 
     def confidence(self, probabilities: np.ndarray) -> np.ndarray:
         return np.maximum(probabilities, 1 - probabilities).min(-1)
+
+    def runner_up(self, probabilities: np.ndarray) -> np.ndarray:
+        return 1 - self.confidence(probabilities)
+
+    def probability_of(self, probabilities: np.ndarray, truth: np.ndarray) -> np.ndarray:
+        return np.where(truth, probabilities, 1 - probabilities).min(-1)
 
     def margins(self, logits: Tensor) -> Tensor:
         return (2 * logits.sigmoid() - 1).abs().amin(1)

@@ -5,8 +5,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from hf_vit.console import progress, say
 from hf_vit.data.images import UnreadableImage
 from hf_vit.data.own import PREDICTION_COLUMNS
@@ -19,16 +17,6 @@ from hf_vit.weights.drafts import draft_file
 
 DECIMALS = 6
 ROWS_A_GROUP = 4096  # of a Parquet file
-
-
-def chosen_labels(classifier: Classifier, probabilities: np.ndarray) -> list[str]:
-    return [classifier.labels[n] for n in np.flatnonzero(classifier.task.decide(probabilities))]
-
-
-def decide(classifier: Classifier, probabilities: np.ndarray) -> tuple[str, float]:
-    """The label and its probability. Several are joined by `;`, with the least sure decision's."""
-    confidence = float(classifier.task.confidence(probabilities))
-    return ";".join(chosen_labels(classifier, probabilities)), round(confidence, DECIMALS)
 
 
 def class_columns(labels: Sequence[str], others: Sequence[str]) -> list[str]:
@@ -46,14 +34,14 @@ def prediction_table(
     top_k = min(top_k, len(classifier.labels))
     # With several labels an image, `label` has all that apply, so the ranking starts from 1.
     ranks = range(2 if classifier.task.is_exclusive or top_k == 1 else 1, top_k + 1)
-    columns = [*PREDICTION_COLUMNS]
+    columns = [*PREDICTION_COLUMNS, "verdict"]
     for rank in ranks:
         columns += [f"label_{rank}", f"confidence_{rank}"]
     columns += class_columns(classifier.labels, columns) if all_classes else []
 
     def rows() -> Iterator[list[Any]]:
-        for file, probabilities in answers:
-            row: list[Any] = [file.name, *decide(classifier, probabilities)]
+        for file, (label, score, verdict, probabilities) in answers:
+            row: list[Any] = [file.name, label, round(score, DECIMALS), verdict or ""]
             for index in likeliest(probabilities, top_k)[ranks.start - 1 :] if ranks else ():
                 row += [classifier.labels[index], round(float(probabilities[index]), DECIMALS)]
             yield row + (
@@ -93,7 +81,8 @@ def tile_table(inputs: Inputs, side: int | None, table: Path | None, overwrite: 
                 save_png(tiles.figure(), maps[place])
                 say(f"Class map: {maps[place]}")
             for box, probabilities in zip(tiles.boxes, tiles.probabilities, strict=True):
-                yield file.name, *decide(inputs.classifier, probabilities), *box
+                answer = inputs.classifier.answer_from(probabilities)
+                yield file.name, answer.label, round(answer.score, DECIMALS), *box
 
     return (*PREDICTION_COLUMNS, "left", "top", "right", "bottom"), rows()
 

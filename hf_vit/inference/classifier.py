@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from numbers import Integral
 from typing import Any, NamedTuple, Self, TypeAlias
@@ -17,6 +17,7 @@ from hf_vit.errors import HfVitError
 from hf_vit.features.embedder import Embedder
 from hf_vit.features.runtime import Runtime, within_memory
 from hf_vit.heads.task import task_of
+from hf_vit.heads.verdicts import Verdicts
 from hf_vit.inference.explain import attention, evidence
 from hf_vit.inference.explain.explanation import Explanation
 from hf_vit.inference.optimized.cascade import load_cascade
@@ -42,6 +43,13 @@ class Result(NamedTuple):
     error: UnreadableImage | None
 
 
+class Answer(NamedTuple):
+    label: str  # the best class or, with several labels an image, all that apply, joined by `;`
+    score: float  # its probability, or that of the least sure of those decisions
+    verdict: str | None  # "sure", "unsure" or "unknown"; None if the model gives none
+    probabilities: np.ndarray
+
+
 class Classifier:
     """An embedder and a head. It owns its weights, and is safe to share between threads.
 
@@ -64,8 +72,8 @@ class Classifier:
         self.loaded, self.folder = loaded, loaded.folder
         self.task, self.labels = task_of(loaded.model.config), list[str]()
         loaded.model.eval().requires_grad_(False).to(self.runtime.device)
-        self._cascade = None
-        self._forward: Callable[..., Any] = torch.compile(loaded.model) if compile else loaded.model
+        self._cascade, self._verdicts = None, Verdicts.of(loaded)
+        self._encoder: Any = torch.compile(loaded.encoder) if compile else loaded.encoder
         if isinstance(loaded.model, ImageClassifier):
             names = loaded.model.config.id2label
             self.labels = [str(names[index]) for index in range(len(names))]
@@ -84,6 +92,10 @@ class Classifier:
     def model(self) -> ImageClassifier:
         """Raises for a checkpoint with no head, which can only `embed`."""
         return self.loaded.require_head()
+
+    @property
+    def gives_verdicts(self) -> bool:
+        return self._verdicts is not None and self._cascade is None
 
     @cached_property
     def _spellings(self) -> list[dict[str, set[int]]]:
@@ -116,12 +128,23 @@ class Classifier:
 
     def logits(self, pixels: Tensor) -> Tensor:
         """For a uint8 batch from `preprocessing.fit`, on the model's device."""
-        self.loaded.require_head()
-        with torch.inference_mode(), self.embedder.running():
-            return within_memory(self._cascade or self._plain_logits, pixels)
+        return self._forward(pixels)[0]
 
-    def _plain_logits(self, pixels: Tensor) -> Tensor:
-        return self._forward(self.preprocessing.normalize(pixels)).logits
+    def _forward(self, pixels: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The logits, and the features that the head read. An optimized form reads others."""
+
+        def pooled(batch: Tensor) -> Tensor:
+            return self._encoder(
+                self.preprocessing.normalize(batch), pooled_only=True
+            ).pooler_output
+
+        head = self.model.head
+        with torch.inference_mode():
+            with self.embedder.running():
+                if self._cascade:
+                    return within_memory(self._cascade, pixels), None
+                features = within_memory(pooled, pixels).float()
+            return head(features), features
 
     def activate(self, logits: Tensor) -> np.ndarray:
         logits = logits.detach().float()
@@ -131,20 +154,49 @@ class Classifier:
             )
         return self.task.probabilities(logits).cpu().numpy()
 
+    def chosen_labels(self, probabilities: np.ndarray) -> list[str]:
+        return [self.labels[index] for index in np.flatnonzero(self.task.decide(probabilities))]
+
+    def answer_from(self, probabilities: np.ndarray, verdict: str | None = None) -> Answer:
+        label = ";".join(self.chosen_labels(probabilities))
+        return Answer(label, float(self.task.confidence(probabilities)), verdict, probabilities)
+
+    def _answer_batch(self, pixels: Tensor) -> Iterator[Answer]:
+        logits, features = self._forward(self.runtime.send(pixels))
+        probabilities = self.activate(logits)
+        if self._verdicts is None or features is None:
+            return map(self.answer_from, probabilities)
+        distances = self._verdicts.distances(features.cpu()).numpy()
+        verdicts = self._verdicts.give(distances, probabilities, self.task)
+        return map(self.answer_from, probabilities, verdicts)
+
+    def each(self, images: Iterable[ImageInput]) -> Iterator[tuple[str, Answer | UnreadableImage]]:
+        """Each image's name, and its answer or why it has none. In order, in flat memory."""
+        for sources, errors, pixels in self.embedder.batches(images):
+            answers = self._answer_batch(pixels) if len(pixels) else iter(())
+            for source, error in zip(sources, errors, strict=True):
+                yield name_of(source), error or next(answers)
+
     def stream(self, images: Iterable[ImageInput]) -> Iterator[Result]:
         """Results in order, in flat memory. An unreadable image is reported and stops nothing."""
-        for sources, errors, pixels in self.embedder.batches(images):
-            rows = iter(
-                self.activate(self.logits(self.runtime.send(pixels))) if len(pixels) else ()
-            )
-            for source, error in zip(sources, errors, strict=True):
-                yield Result(name_of(source), None if error else next(rows), error)
+        for name, outcome in self.each(images):
+            if isinstance(outcome, Answer):
+                yield Result(name, outcome.probabilities, None)
+            else:
+                yield Result(name, None, outcome)
 
-    def _rows(self, images: Images) -> Iterator[Any]:
-        for result in self.stream([images] if is_one_image(images) else images):
-            if result.error:
-                raise result.error
-            yield result.probabilities
+    def _answers(self, images: Images) -> Iterator[Answer]:
+        for _, outcome in self.each([images] if is_one_image(images) else images):
+            if not isinstance(outcome, Answer):
+                raise outcome
+            yield outcome
+
+    def _rows(self, images: Images) -> Iterator[np.ndarray]:
+        return (answer.probabilities for answer in self._answers(images))
+
+    def answers(self, images: Images) -> list[Answer]:
+        """One for each image, with its `label`, `score` and `verdict`."""
+        return list(self._answers(images))
 
     def probabilities(self, images: Images) -> np.ndarray:
         """[images, classes]. An unreadable image raises; use `stream` to carry on past it."""

@@ -4,16 +4,14 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-import numpy as np
-
 from hf_vit.console import progress, say
 from hf_vit.data.files import File, Skipped, images_in
 from hf_vit.data.images import UnreadableImage
 from hf_vit.errors import HfVitError
-from hf_vit.inference.classifier import Classifier
+from hf_vit.inference.classifier import Answer, Classifier
 from hf_vit.inference.output import check_free
 
-Answers = Iterable[tuple[File, np.ndarray]]  # each readable file, and its probabilities
+Answers = Iterable[tuple[File, Answer]]  # of the readable files
 
 
 def stem(file: File) -> str:
@@ -37,14 +35,14 @@ class Inputs:
         self.skipped.append(Skipped(error.name, error.reason))
         say(f"Skipped {error}")
 
-    def answers(self) -> Iterator[tuple[File, np.ndarray]]:
-        results = progress("Classifying", self.classifier.stream(self.files), len(self.files))
-        for file, result in zip(self.files, results, strict=True):
-            if result.error:
-                self.skip(result.error)
-            elif result.probabilities is not None:
+    def answers(self) -> Iterator[tuple[File, Answer]]:
+        outcomes = progress("Classifying", self.classifier.each(self.files), len(self.files))
+        for file, (_, outcome) in zip(self.files, outcomes, strict=True):
+            if isinstance(outcome, Answer):
                 self.answered += 1
-                yield file, result.probabilities
+                yield file, outcome
+            else:
+                self.skip(outcome)
 
     def check_outputs(self, outputs: list[Path], overwrite: bool, *also_read: Path) -> None:
         model_files = self.classifier.folder.iterdir() if self.classifier.folder else ()

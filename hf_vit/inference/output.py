@@ -29,7 +29,7 @@ class Id(str):
     """Must reach Kaggle unchanged. Random ids can start with a dash, and can run nothing."""
 
 
-def _as_text(cell: object) -> object:
+def as_text(cell: object) -> object:
     """What a spreadsheet would run as a formula gets the apostrophe that marks text."""
     if isinstance(cell, Id) and re.fullmatch(r"[\w-]+", cell):
         return cell
@@ -38,9 +38,9 @@ def _as_text(cell: object) -> object:
 
 def write_csv(stream: IO[str], columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     writer = csv.writer(stream, lineterminator="\n")
-    writer.writerow(map(_as_text, columns))
+    writer.writerow(map(as_text, columns))
     for row in rows:
-        writer.writerow(map(_as_text, row))
+        writer.writerow(map(as_text, row))
 
 
 def save_png(image: Image.Image, file: Path) -> None:

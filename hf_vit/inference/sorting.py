@@ -7,13 +7,11 @@ from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
 
-import numpy as np
-
 from hf_vit.data.checking import digest_of
 from hf_vit.data.files import File
 from hf_vit.data.own import MARKER
 from hf_vit.errors import HfVitError
-from hf_vit.inference.batch import chosen_labels
+from hf_vit.inference.classifier import Answer
 from hf_vit.inference.inputs import Answers, Inputs
 from hf_vit.weights.drafts import draft_file
 from hf_vit.weights.folder import check_not_published
@@ -33,14 +31,14 @@ def sorted_into(inputs: Inputs, answers: Answers, folder: Path, overwrite: bool)
             f"{folder} already exists. Choose another, or add --overwrite to add to it."
         )
 
-    def copying() -> Iterator[tuple[File, np.ndarray]]:
+    def copying() -> Iterator[tuple[File, Answer]]:
         folder.mkdir(parents=True, exist_ok=True)
         if is_new:
             (folder / MARKER).touch()
-        for file, probabilities in answers:
-            for label in chosen_labels(inputs.classifier, probabilities) or [NO_CLASS]:
+        for file, answer in answers:
+            for label in inputs.classifier.chosen_labels(answer.probabilities) or [NO_CLASS]:
                 _copy(file, folder / _folder_name(label))
-            yield file, probabilities
+            yield file, answer
 
     return copying()
 

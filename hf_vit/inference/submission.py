@@ -14,7 +14,6 @@ from hf_vit.data.names import in_natural_order, some
 from hf_vit.data.reader.finder import Finder
 from hf_vit.data.reader.tables import read_text, text_rows
 from hf_vit.errors import HfVitError
-from hf_vit.inference.batch import chosen_labels
 from hf_vit.inference.classifier import Classifier
 from hf_vit.inference.inputs import Inputs, stem
 from hf_vit.inference.output import Id, Table
@@ -36,7 +35,9 @@ def kaggle_table(inputs: Inputs, label: str) -> Table:
             )
     by_id = {stem(file): file for file in inputs.files}
     inputs.files = [by_id[name] for name in in_natural_order(by_id)]
-    return ("id", "label"), ((Id(stem(file)), cell(row)) for file, row in inputs.answers())
+    return ("id", "label"), (
+        (Id(stem(file)), cell(answer.probabilities)) for file, answer in inputs.answers()
+    )
 
 
 def table_like(inputs: Inputs, sample: Path, label: str | None) -> Table:
@@ -56,7 +57,10 @@ def table_like(inputs: Inputs, sample: Path, label: str | None) -> Table:
     inputs.files = wanted
 
     def filled() -> Iterator[Sequence[Any]]:
-        answers = {f: {n: cell(row) for n, cell in cells.items()} for f, row in inputs.answers()}
+        answers = {
+            f: {n: cell(answer.probabilities) for n, cell in cells.items()}
+            for f, answer in inputs.answers()
+        }
         for file, row in zip(files, rows, strict=True):
             yield [answers.get(file, {}).get(n, Id(text)) for n, text in enumerate(row)]
 
@@ -107,4 +111,4 @@ def _cells(
             f"{header[column]} is the class. For a probability, add --kaggle {classifier.labels[1]}"
         )
     separator = next((mark for mark in ";|," if any(mark in text for text in examples)), " ")
-    return {column: lambda probabilities: separator.join(chosen_labels(classifier, probabilities))}
+    return {column: lambda probabilities: separator.join(classifier.chosen_labels(probabilities))}

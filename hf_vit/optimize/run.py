@@ -25,7 +25,7 @@ from hf_vit.models.base import Encoder
 from hf_vit.optimize.forms import Trials, sizes, timed
 from hf_vit.optimize.quantization import choose_quantization
 from hf_vit.optimize.search import Baseline, plans
-from hf_vit.reports.metrics import wilson_interval
+from hf_vit.reports.intervals import wilson_interval
 from hf_vit.reports.scoring import match_classes, truth_of
 from hf_vit.weights.load import Loaded
 from hf_vit.weights.save import new_copy, record_of

@@ -7,8 +7,9 @@ from typing import Any
 from hf_vit.data.catalog import Catalog
 from hf_vit.errors import HfVitError
 from hf_vit.inference.classifier import Classifier
-from hf_vit.reports.html import write_report
-from hf_vit.reports.scoring import LEFT_OUT, NO_RECORD, score_examples
+from hf_vit.reports.audit import wrong_labels
+from hf_vit.reports.html import Report, write_report
+from hf_vit.reports.scoring import LEFT_OUT, NO_RECORD, score_examples, share_a_group
 from hf_vit.weights.folder import (
     EVALUATION,
     METRICS_FILE,
@@ -27,7 +28,7 @@ def next_report_folder(model: str) -> Path:
 
 
 def evaluate(
-    classifier: Classifier, catalog: Catalog, out: Path, keep_trained: bool = False
+    classifier: Classifier, catalog: Catalog, out: Path, keep_trained: bool, specificity: float
 ) -> dict[str, Any]:
     """Score the test split, or everything if there is none, and write the report to `out`."""
     catalog.require_labels(1)
@@ -42,7 +43,9 @@ def evaluate(
             f"Nothing is left to evaluate: {most:,} images were left out, {LEFT_OUT[why]}.\n"
             "Name other images, or add --keep-trained to score the training images too."
         )
-    metrics = scored.metrics(classifier.labels, classifier.task)
+    if test:
+        scored.has_group_in_training = share_a_group(scored.examples, catalog.split("train"))
+    metrics = scored.metrics(classifier.labels, classifier.task, specificity)
     metrics["skipped_files"] = len(catalog.skipped)
     if classifier.loaded.is_ours and not keep_trained and not (record and record.is_complete):
         metrics["warnings"].append(NO_RECORD)
@@ -50,5 +53,12 @@ def evaluate(
     metrics["read_as"] = catalog.read_as
     with staged(out, EVALUATION) as folder:
         write_json(folder / METRICS_FILE, metrics)
-        write_report(folder / REPORT_FILE, classifier, metrics, scored, scored, catalog.skipped)
+        suspects = wrong_labels(scored, None, classifier.labels, classifier.task)
+        model = str(
+            classifier.folder
+            if classifier.loaded.is_ours
+            else classifier.loaded.base_model or classifier.folder
+        )
+        report = Report(model, catalog, metrics, scored, suspects)
+        write_report(folder / REPORT_FILE, classifier, report)
     return metrics | {"report": str(out / REPORT_FILE)}

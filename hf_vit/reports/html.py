@@ -1,5 +1,8 @@
 """The report: one page, with its pictures and charts inside."""
 
+import base64
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -7,17 +10,17 @@ import jinja2
 import numpy as np
 from sklearn.metrics import confusion_matrix
 
-from hf_vit.data.files import Skipped
+from hf_vit.data.catalog import Catalog
+from hf_vit.data.examples import Example
 from hf_vit.data.images import UnreadableImage, thumbnail
+from hf_vit.heads.verdicts import MEANINGS
 from hf_vit.inference.classifier import Classifier
 from hf_vit.inference.explain.overlays import data_uri
-from hf_vit.reports.metrics import commonest_confusions
+from hf_vit.reports.audit import Suspect, answer_names
 from hf_vit.reports.scoring import Scored
 
-PICTURES, PICTURE_SIDE = 12, 224
-MATRIX_CLASSES = 20
-# A held-out prediction this far from the label more often shows a wrong label than a wrong model.
-SUSPECT_MARGIN = 0.9
+PICTURES, PAIRS, PICTURE_SIDE = 12, 8, 224
+MATRIX_CLASSES, ROC_CLASSES = 20, 7
 
 _templates = jinja2.Environment(
     loader=jinja2.PackageLoader("hf_vit.reports", "."),
@@ -27,70 +30,106 @@ _templates = jinja2.Environment(
 )
 _templates.filters["percent"] = lambda value: "–" if value is None else f"{value:.1%}"
 _templates.filters["decimal"] = lambda value: "–" if value is None else f"{value:.3f}"
+_templates.filters["thousands"] = "{:,}".format
 
 
-def write_report(
-    file: Path,
-    classifier: Classifier,
-    metrics: dict[str, Any],
-    scored: Scored | None,
-    held_out: Scored | None,
-    skipped: list[Skipped],
-) -> None:
-    """Mistakes come from `scored`. Wrong labels are looked for in `held_out`."""
+def _svg_file(svg: str) -> str:
+    whole = str(svg).replace("<svg", '<svg xmlns="http://www.w3.org/2000/svg"', 1).strip()
+    return "data:image/svg+xml;base64," + base64.b64encode(whole.encode(errors="replace")).decode()
+
+
+_templates.filters["svg_file"] = _svg_file
+
+
+@dataclass
+class Report:
+    model: str
+    catalog: Catalog
+    metrics: dict[str, Any]
+    scored: Scored | None
+    suspects: list[Suspect]
+    near_copies: Sequence[tuple[Example, Example]] = ()
+
+
+def write_report(file: Path, classifier: Classifier, report: Report) -> None:
+    scored, pictures = report.scored, _Pictures(classifier)
     page = _templates.get_template("report.html").render(
-        m=metrics,
+        report=report,
+        m=report.metrics,
+        meanings=MEANINGS,
         matrix=scored and classifier.task.is_exclusive and _matrix(scored, classifier.labels),
-        mistakes=scored and _pictures(classifier, scored, 0, overlays=True),
-        suspects=held_out and _pictures(classifier, held_out, SUSPECT_MARGIN, overlays=False),
-        skipped=skipped,
+        roc=_roc_lines(report.metrics.get("per_class", [])),
+        mistakes=pictures.mistakes(scored) if scored else [],
+        suspects=[(each, pictures.photos([each.example])) for each in report.suspects[:PICTURES]],
+        pairs=[(pair, pictures.photos(pair)) for pair in _varied(report.near_copies)],
     )
     file.write_text(page, encoding="utf-8", errors="replace")
 
 
 def _matrix(scored: Scored, labels: list[str]) -> dict[str, Any]:
-    """With many classes, those in the commonest confusions."""
+    """With many classes, those with the most mistakes. A last column has all other answers."""
     truth, predicted = scored.truth.argmax(1), scored.probabilities.argmax(1)
-    shown = list(range(len(labels)))
+    totals, shown = scored.truth.sum(0), np.arange(len(labels))
     if len(labels) > MATRIX_CLASSES:
-        confused = [n for pair, _ in commonest_confusions(truth, predicted) for n in pair]
-        shown = list(dict.fromkeys(confused or truth))[:MATRIX_CLASSES]
+        missed = np.bincount(truth[truth != predicted], minlength=len(labels))
+        wrongly_given = np.bincount(predicted[truth != predicted], minlength=len(labels))
+        worst_first = np.lexsort((-totals, -wrongly_given, -missed / totals.clip(1), -missed))
+        shown = worst_first[:MATRIX_CLASSES]
+    counts = confusion_matrix(truth, predicted, labels=shown)
     return {
         "labels": [labels[n] for n in shown],
-        "rows": confusion_matrix(truth, predicted, labels=shown).tolist(),
-        "totals": scored.truth.sum(0)[shown].clip(1).tolist(),
-        "partial": len(shown) < len(labels),
+        "rows": counts.tolist(),
+        "totals": totals[shown].clip(1).tolist(),
+        "others": (totals[shown] - counts.sum(1)).tolist() if len(shown) < len(labels) else None,
     }
 
 
-def _pictures(
-    classifier: Classifier, scored: Scored, least_margin: float, overlays: bool
-) -> list[dict[str, Any]]:
-    """The wrong answers that the model is surest of."""
-    predicted = classifier.task.decide(scored.probabilities)
-    errors = np.abs(scored.probabilities - scored.truth) * (predicted != scored.truth)
-    margins = (errors * predicted if classifier.task.is_exclusive else errors).max(1)
+def _roc_lines(per_class: list[dict[str, Any]]) -> dict[str, Any]:
+    """Those of the weakest classes."""
+    rows = sorted((row for row in per_class if "roc" in row), key=lambda row: row["auc"])
+    return {row["label"]: row["roc"] for row in rows[:ROC_CLASSES]}
 
-    def names(row: np.ndarray) -> str:
-        return ", ".join(classifier.labels[n] for n in np.flatnonzero(row)) or "none"
 
-    pictures = []
-    for row in np.argsort(-margins, kind="stable")[: min(PICTURES, (margins > least_margin).sum())]:
-        source = scored.examples[row].source
-        said = int(scored.probabilities[row].argmax())
+def _varied(pairs: Iterable[tuple[Example, Example]]) -> list[tuple[Example, Example]]:
+    """The first few that share no image."""
+    chosen, shown = list[tuple[Example, Example]](), set[int]()
+    for pair in pairs:
+        if len(chosen) < PAIRS and shown.isdisjoint(map(id, pair)):
+            chosen.append(pair)
+            shown.update(map(id, pair))
+    return chosen
+
+
+@dataclass
+class _Pictures:
+    classifier: Classifier
+
+    def photos(self, examples: Iterable[Example]) -> list[str]:
         try:
-            photo = classifier.preprocessing.decode(source).image
-            overlay = overlays and classifier.explain(source, said).overlay(max_side=PICTURE_SIDE)
+            decoded = [self.classifier.preprocessing.decode(each.source) for each in examples]
         except UnreadableImage:  # It has gone since it was scored.
-            continue
-        photo = thumbnail(photo, PICTURE_SIDE)
-        pictures.append(
-            {
-                "file": source.name,
-                "label": names(scored.truth[row]),
-                "predicted": names(predicted[row]),
-                "confidence": float(margins[row]),
-                "images": [data_uri(image) for image in (photo, overlay) if image],
-            }
-        )
-    return pictures
+            return []
+        return [data_uri(thumbnail(each.image, PICTURE_SIDE)) for each in decoded]
+
+    def mistakes(self, scored: Scored) -> list[dict[str, Any]]:
+        """The wrong answers that the model is surest of."""
+        task, labels = self.classifier.task, self.classifier.labels
+        wrong = np.flatnonzero(~task.is_right(scored.probabilities, scored.truth))
+        confidence = task.confidence(scored.probabilities[wrong])
+        pictures = []
+        for place in np.argsort(-confidence, kind="stable")[:PICTURES]:
+            example, probabilities = (
+                scored.examples[wrong[place]],
+                scored.probabilities[wrong[place]],
+            )
+            if images := self.photos([example]):
+                explanation = self.classifier.explain(example.source, int(probabilities.argmax()))
+                pictures.append(
+                    {
+                        "example": example,
+                        "predicted": answer_names(labels, task.decide(probabilities)) or "none",
+                        "confidence": float(confidence[place]),
+                        "images": [*images, data_uri(explanation.overlay(max_side=PICTURE_SIDE))],
+                    }
+                )
+        return pictures

@@ -8,25 +8,35 @@ from scipy import sparse, stats
 from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
 
 from hf_vit.heads.task import Task
+from hf_vit.reports.intervals import share_interval
+from hf_vit.reports.thresholds import operating_points
 
-CALIBRATION_BINS = 15
+CALIBRATION_BINS, SHARES_ANSWERED = 15, 20
+SPECIFICITY = 0.9
 FULL_MATRIX_CLASSES = 100
 CONFUSIONS_KEPT = 100
 CLASSES_RANKED_AT_A_TIME = 256
 
 
-def wilson_interval(hits: int, count: int, level: float = 0.95) -> tuple[float, float]:
-    """For a share of independent trials."""
-    low, high = stats.binomtest(hits, count).proportion_ci(level, "wilson")
-    return float(low), float(high)
-
-
 def score(
-    probabilities: np.ndarray, truth: np.ndarray, labels: list[str], task: Task
+    probabilities: np.ndarray,
+    truth: np.ndarray,
+    labels: list[str],
+    task: Task,
+    units: np.ndarray | None = None,
+    specificity: float = SPECIFICITY,
 ) -> dict[str, Any]:
-    """`truth` is booleans [images, classes]."""
+    """`truth` is booleans [images, classes]. Images with the same `units` are not independent."""
+    units = np.arange(len(truth)) if units is None else units
     predicted, right = task.decide(probabilities), task.is_right(probabilities, truth)
     per_class = _per_class(probabilities, predicted, truth, labels)
+
+    if len(labels) <= FULL_MATRIX_CLASSES:
+        for index, row in enumerate(per_class):
+            if row["auc"] is not None:
+                row |= operating_points(
+                    probabilities[:, index], truth[:, index], units, specificity
+                )
 
     def mean(key: str) -> float | None:
         values = [row[key] for row in per_class if row["images"] and row[key] is not None]
@@ -35,9 +45,12 @@ def score(
     metrics = {
         "images": len(truth),
         "accuracy": float(right.mean()),
-        "accuracy_interval": wilson_interval(int(right.sum()), len(right)),
+        "accuracy_interval": share_interval(right, units),
+        "independent_units": len(np.unique(units)),
         **{key: mean(key) for key in ("precision", "recall", "f1", "auc")},
         **_calibration(*task.claims(probabilities, truth)),
+        "specificity": specificity,
+        "accuracy_by_share_answered": _by_share_answered(task.confidence(probabilities), right),
         "multi_label": not task.is_exclusive,
         "per_class": per_class,
         "warnings": [],
@@ -48,6 +61,17 @@ def score(
         answer = ", ".join(labels[n] for n in np.flatnonzero(predicted[0])) or "no class"
         metrics["warnings"].append(f"The model predicts one class for every image: {answer}.")
     return metrics
+
+
+def headline_figures(probabilities: np.ndarray, truth: np.ndarray, task: Task) -> dict[str, Any]:
+    """For one fold."""
+    aucs = _aucs(probabilities, truth) if truth.shape[1] <= FULL_MATRIX_CLASSES else np.zeros(0)
+    return {
+        "images": len(truth),
+        "accuracy": float(task.is_right(probabilities, truth).mean()),
+        "auc": None if np.isnan(aucs).all() else float(np.nanmean(aucs)),
+        "ece": _calibration(*task.claims(probabilities, truth))["ece"],
+    }
 
 
 def _per_class(
@@ -82,6 +106,13 @@ def _aucs(probabilities: np.ndarray, truth: np.ndarray) -> np.ndarray:
         rank_sums[columns] = (ranks * truth[:, columns].T).sum(1, dtype=float)
     pairs = inside * (len(truth) - inside)
     return (rank_sums - inside * (inside + 1) / 2) / np.where(pairs > 0, pairs, np.nan)
+
+
+def _by_share_answered(confidence: np.ndarray, right: np.ndarray) -> list[tuple[float, float]]:
+    """The accuracy when only the most confident answers are given."""
+    hits = right[np.argsort(-confidence, kind="stable")].cumsum()
+    counts = np.unique(np.linspace(0, len(right), SHARES_ANSWERED + 1).round().astype(int))[1:]
+    return [(count / len(right), float(hits[count - 1] / count)) for count in counts.tolist()]
 
 
 def _calibration(confidence: np.ndarray, right: np.ndarray) -> dict[str, Any]:

@@ -8,8 +8,8 @@ from hf_vit.console import say
 from hf_vit.data.catalog import Catalog
 from hf_vit.data.names import class_key, some
 from hf_vit.heads.linear_probe import Head
-from hf_vit.heads.statistics import Statistics
 from hf_vit.heads.task import Task, task_of
+from hf_vit.heads.verdicts import Verdicts
 from hf_vit.weights.load import Loaded
 from hf_vit.weights.record import Record
 from hf_vit.weights.save import record_of, saved_metrics
@@ -30,7 +30,7 @@ class Earlier:
     classes: tuple[str, ...] = ()  # those that are kept, in their order
     task: Task | None = None
     head: Head | None = None  # where the new images alone could not replace it
-    statistics: Statistics | None = None
+    verdicts: Verdicts | None = None  # with its statistics
     class_sizes: np.ndarray | None = None  # the images that each class had
 
     def would_be_forgotten(self, counts: np.ndarray) -> list[str]:
@@ -75,11 +75,9 @@ def take_over(base: Loaded, catalog: Catalog, keep_classes: bool) -> Earlier:
         + (f" and adding {some(added)}" if added else "")
         + ". For a head with only these images' classes, add --keep-classes false."
     )
-    statistics = Statistics.of(base)
+    verdicts = Verdicts.of(base)
     sizes = np.full(len(classes), training.get("training_images", 0) / len(classes))
-    if statistics and task.is_exclusive:
-        sizes = statistics.counts.numpy()
+    if verdicts and task.is_exclusive:
+        sizes = verdicts.statistics.counts.numpy()
     head = Head(model.head.weight.detach(), model.head.bias.detach())
-    return replace(
-        earlier, seen=record.digests, head=head, statistics=statistics, class_sizes=sizes
-    )
+    return replace(earlier, seen=record.digests, head=head, verdicts=verdicts, class_sizes=sizes)

@@ -32,6 +32,10 @@ class Options(DataOptions):
     validation_share: float = option(
         VALIDATION_SHARE, "held out when the data has no validation split", gt=0, le=0.5
     )
+    folds: int = option(5, "of the cross-validation that checks the head", ge=2, le=20)
+    specificity: float = option(
+        0.9, "at which the report gives each class's sensitivity", gt=0, lt=1
+    )
     balance_classes: bool = option(False, "weigh every class the same, however few its images")
     flips: Literal["none", "mirror", "all"] = option(
         "mirror", "none, mirror, or all flips and quarter turns for tiles that have no 'up'"

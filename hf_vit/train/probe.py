@@ -8,7 +8,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from hf_vit.data.preprocess import Preprocessing
-from hf_vit.data.splits import ALWAYS_TRAIN, assign_folds
+from hf_vit.data.splits import ALWAYS_TRAIN, assign_folds, unit_numbers
 from hf_vit.features.store import Features
 from hf_vit.heads.continuing import continue_probe
 from hf_vit.heads.linear_probe import FULL_STEPS, ROUGH_STEPS, Head
@@ -20,8 +20,6 @@ from hf_vit.train.job import TUNING, Job, complete_checkpoints
 from hf_vit.train.trained import HeldOut, Trained
 from hf_vit.train.training_set import TrainingSet
 from hf_vit.weights.load import Loaded
-
-FOLDS = 5
 
 
 class Probed(NamedTuple):
@@ -39,6 +37,7 @@ class _Fit(NamedTuple):
     head_without_validation: Head
     held_out: Tensor  # rows of the pool
     held_out_logits: Tensor
+    held_out_folds: list[int]
     validation_logits: Tensor
     learning_curve: list[tuple[int, float]]
 
@@ -51,7 +50,7 @@ def fit_probe(job: Job, start: Loaded, data: TrainingSet, earlier: Earlier) -> P
     trained = Trained(
         model=data.classifier(encoder, fit.head, **fit.read_out._asdict()),
         learnt_from=data.pool,
-        held_out=HeldOut(held_out, fit.held_out_logits, "cross-validation"),
+        held_out=HeldOut(held_out, fit.held_out_logits, "cross-validation", fit.held_out_folds),
         facts={"trained": "a linear head on the frozen encoder"},
     )
     if fit.learning_curve:
@@ -68,7 +67,7 @@ def _fit(
 ) -> _Fit:
     assert features is not None
     pool, targets = features.subset(slice(len(data.pool))), data.targets(data.pool)
-    folds = torch.tensor(assign_folds(data.pool, FOLDS, job.options.seed, earlier.seen))
+    folds = torch.tensor(assign_folds(data.pool, job.options.folds, job.options.seed, earlier.seen))
     device = job.runtime.device
     if earlier.head is None:
         read_outs = _still_possible(candidate_read_outs(encoder), encoder, job)
@@ -77,8 +76,9 @@ def _fit(
         )
     else:
         read_outs = [ReadOut(encoder.config.pooling, list(encoder.config.extra_pooled_blocks))]
+        statistics = earlier.verdicts.statistics if earlier.verdicts else None
         own = pool.read_out(read_outs[0].parts)
-        selection = continue_probe(earlier.head, earlier.statistics, own, targets, folds, device)
+        selection = continue_probe(earlier.head, statistics, own, targets, folds, device)
     stages, is_training = job.options.stages, torch.arange(len(pool)) < len(data.train)
     may_be_kept = "tune" not in stages or not {"stop-if-enough", "keep-better"}.isdisjoint(stages)
     head = without_validation = selection.fit() if may_be_kept else None
@@ -86,12 +86,14 @@ def _fit(
         without_validation = selection.fit(is_training, FULL_STEPS if may_be_kept else ROUGH_STEPS)
     read_out = read_outs[selection.read_out]
     validation = features.subset(slice(len(data.train), None)).read_out(read_out.parts)
+    held_out, logits = selection.predict_held_out(folds, torch.tensor(unit_numbers(data.pool)))
     return _Fit(
         read_out,
         head or without_validation,
         without_validation,
-        selection.held_out,
-        selection.logits,
+        held_out,
+        logits,
+        folds[held_out].tolist(),
         without_validation(validation),
         selection.learning_curve(folds) if len(selection.held_out) else [],
     )
@@ -124,7 +126,8 @@ def refit_head(
         rows, own = torch.arange(len(examples)), features.read_out(encoder.config.read_out)
         folds = torch.where(rows < len(data.train), ALWAYS_TRAIN, 0)
         selection = select_probe([own], data.targets(examples), folds, job.runtime.device)
-        return selection.fit(rows < len(data.pool)), selection.logits
+        logits = selection.predict_held_out(folds, torch.tensor(unit_numbers(examples)))[1]
+        return selection.fit(rows < len(data.pool)), logits
 
     head, logits = job.on_first(fit)
     held_out = replace(tuned.held_out, logits=logits)

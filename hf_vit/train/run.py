@@ -19,6 +19,7 @@ from hf_vit.data.scaling import Scaling
 from hf_vit.data.summary import describe, summarize
 from hf_vit.errors import HfVitError
 from hf_vit.features.store import plain_images, save_plain_images
+from hf_vit.train.copies import keep_copies_together
 from hf_vit.train.earlier import Earlier, take_over
 from hf_vit.train.finish import finish
 from hf_vit.train.job import Job, join_processes
@@ -96,7 +97,6 @@ def _train(source: Any, out: Path, start: Start) -> None:
     options = start.options
     processes, runtime = join_processes(options)
     catalog, earlier = _read_data(source, out, start)
-    data = TrainingSet(catalog, earlier, options.balance_classes)
     preprocessing = replace(start.loaded.preprocessing, scaling=catalog.scaling)
     if "tune" in options.stages or options.converts:
         preprocessing = CachedPreprocessing.of(preprocessing)
@@ -107,7 +107,10 @@ def _train(source: Any, out: Path, start: Start) -> None:
         f"{options.effort}, on {processes.num_processes} × {runtime.device.type} "
         f"in {str(runtime.dtype).removeprefix('torch.')}."
     )
-    run = Run(job, data, earlier, loaded)
+    likeness = keep_copies_together(job, loaded, catalog.split("train", "validation"))
+    catalog.ensure_validation(options.validation_share, options.seed, earlier.seen)
+    data = TrainingSet(catalog, earlier, options.balance_classes)
+    run = Run(job, data, earlier, loaded, likeness)
     run_stages(run)
     finish(run, catalog)
 

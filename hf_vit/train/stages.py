@@ -7,9 +7,13 @@ import torch
 
 from hf_vit.console import say
 from hf_vit.data.names import some
+from hf_vit.data.splits import unit_numbers
 from hf_vit.errors import Diverged
 from hf_vit.heads.calibration import fit_temperature
+from hf_vit.heads.cross_fitting import cross_fitted
 from hf_vit.heads.linear_probe import Head
+from hf_vit.heads.selection import blocks_of
+from hf_vit.train.copies import Likeness
 from hf_vit.train.earlier import Earlier
 from hf_vit.train.job import Job
 from hf_vit.train.options import SHORTENING_FIELDS
@@ -31,6 +35,7 @@ class Run:
     data: TrainingSet
     earlier: Earlier
     start: Loaded  # the encoder that the next stage begins with, and its preprocessing
+    likeness: Likeness | None  # of the training and validation images; on the first process
     probed: Probed | None = None
     tuned: Trained | None = None
     warnings: list[str] = field(default_factory=list)
@@ -130,7 +135,11 @@ def keep_better(run: Run) -> None:
     targets = run.data.targets(run.data.validation)
     before = fit_temperature(run.probed.validation_logits, targets).loss
     after = fit_temperature(run.tuned.held_out.logits, targets).loss
-    if not after < before:
+    if after < before:  # That choice, too, must not flatter the figure.
+        candidates = [run.tuned.held_out.logits, run.probed.validation_logits]
+        blocks = blocks_of(torch.tensor(unit_numbers(run.data.validation)))
+        run.tuned.held_out.logits = cross_fitted(candidates, targets, blocks)
+    else:
         run.keep_the_head(
             f"Tuning did not lower the validation loss ({before:.3f} to {after:.3f}): "
             "keeping the head."

@@ -16,6 +16,7 @@ class HeldOut:
     examples: list[Example]
     logits: Tensor
     name: str  # "cross-validation" or "validation"
+    folds: list[int] | None = None  # each image's, in cross-validation
 
 
 @dataclass

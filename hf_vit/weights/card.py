@@ -69,10 +69,20 @@ def model_card(loaded: Loaded, metrics: dict[str, Any] | None) -> str:
             f"the accuracy is {low:.3f} to {high:.3f}.",
             _table("Metric", {METRIC_NAMES[key]: f"{value:.4f}" for key, value in scores.items()}),
         ]
+        parts += [_overlap(metrics["across_splits"])] if "across_splits" in metrics else []
     if training := metrics.get("training"):
         rows = {key.replace("_", " ").capitalize(): as_text(v) for key, v in training.items()}
         parts += ["## Training", _table("Setting", rows)]
     return "\n\n".join(parts) + "\n"
+
+
+def _overlap(overlap: dict[str, Any]) -> str:
+    rest = overlap["without_them"]
+    without = f" Without them, the accuracy is {rest['accuracy']:.4f}." if rest["images"] else ""
+    return (
+        f"{overlap['images']:,} of these images have a near-copy, or another image of their group, "
+        f"among the training images.{without}"
+    )
 
 
 def _table(heading: str, rows: dict[str, str]) -> str:

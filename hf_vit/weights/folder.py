@@ -28,6 +28,7 @@ MANIFEST, LOCK = ".hf-vit.json", ".lock"
 CARD_FILE, CONFIG_FILE, METRICS_FILE = "README.md", "config.json", "metrics.json"
 ONNX_FILE, LABELS_FILE = "model.onnx", "labels.json"
 REPORT_FILE, DATA_FILE = "report.html", "data.json"
+PREDICTIONS_FILE, SUSPECTS_FILE, GROUPS_FILE = "predictions.csv", "suspects.csv", "groups.csv"
 EXAMPLES_FOLDER, DEMO_EXAMPLES = "examples", 5
 # Everything that a model folder may hold besides the model's code.
 MODEL_FILES = (
@@ -40,7 +41,8 @@ MODEL_FILES = (
     *OPTIMIZED_FILES,
 )
 _CODE = tuple(file.name for file in Path(models.__file__).parent.glob("[a-z]*.py"))
-_EDITABLE = (".md", ".py", ".json")
+_EDITABLE = (".md", ".py", ".json", ".csv")
+_SINCE_MANIFESTS = (DATA_FILE, PREDICTIONS_FILE, SUSPECTS_FILE, GROUPS_FILE)
 
 
 class Contents(NamedTuple):
@@ -66,7 +68,14 @@ def _holds_a_model(folder: Path) -> bool:
 MODEL = Contents("model", (*MODEL_FILES, *_CODE), _holds_a_model)
 RUN = Contents(
     "run",
-    (REPORT_FILE, DATA_FILE, *(f"{EXAMPLES_FOLDER}/{n}.png" for n in range(DEMO_EXAMPLES))),
+    (
+        REPORT_FILE,
+        DATA_FILE,
+        PREDICTIONS_FILE,
+        SUSPECTS_FILE,
+        GROUPS_FILE,
+        *(f"{EXAMPLES_FOLDER}/{n}.png" for n in range(DEMO_EXAMPLES)),
+    ),
     lambda folder: "images" in _json(folder / "trained.json"),
 )
 EVALUATION = Contents(
@@ -96,7 +105,10 @@ def write_json(file: Path, content: Any) -> None:
 
 
 def _digest(file: Path) -> str | None:
-    return hashlib.sha256(file.read_bytes()).hexdigest() if file.suffix in _EDITABLE else None
+    if file.suffix not in _EDITABLE:
+        return None
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def _written(folder: Path, contents: Contents) -> dict[str, str | None]:
@@ -104,7 +116,8 @@ def _written(folder: Path, contents: Contents) -> dict[str, str | None]:
     if (listed := _json(folder / MANIFEST).get(contents.name)) is not None:
         # A manifest may come with a download, and is trusted for our own names alone.
         return {name: digest for name, digest in listed.items() if name in contents.files}
-    return dict.fromkeys(contents.files) if contents.recognize(folder) else {}
+    known = (name for name in contents.files if name not in _SINCE_MANIFESTS)
+    return dict.fromkeys(known) if contents.recognize(folder) else {}
 
 
 def check_output(out: Path, contents: Contents, overwrite: bool) -> None:

@@ -1,0 +1,81 @@
+"""Whether an answer can be relied on: `sure`, `unsure`, or `unknown` for an unfamiliar image."""
+
+import math
+from dataclasses import asdict, dataclass, fields
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from hf_vit.heads.statistics import Distances, Statistics
+from hf_vit.heads.task import Task
+from hf_vit.weights.load import STATISTICS_FILE, Loaded, read_companion
+from hf_vit.weights.save import write_companion
+
+SURE, UNSURE, UNKNOWN = VERDICTS = ("sure", "unsure", "unknown")
+MEANINGS = {
+    SURE: "The image is like those that the model was trained on, and one answer stands out.",
+    UNSURE: "More than one answer is plausible.",
+    UNKNOWN: "The image is unlike any that the model was trained on, so its scores mean little.",
+}
+# The conformal set of an image like the training images has its true class this often.
+COVERAGE = 0.95
+# This share of images like the training images is not called unknown.
+FAMILIAR = 0.985
+# Where too few were held out to show that share, the limit lies this far beyond the farthest.
+BEYOND_THE_FARTHEST = 1.25
+
+
+def conformal_quantile(scores: np.ndarray, share: float) -> float | None:
+    """The score that a new one stays within at least this often, if there are enough to tell."""
+    rank = math.ceil((len(scores) + 1) * share)
+    return float(np.sort(scores)[rank - 1]) if rank <= len(scores) else None
+
+
+def distance_limit(distances: np.ndarray) -> float:
+    """From held-out images' distances to the training images."""
+    return conformal_quantile(distances, FAMILIAR) or BEYOND_THE_FARTHEST * float(distances.max())
+
+
+def probability_floor(probabilities: np.ndarray, truth: np.ndarray, task: Task) -> float:
+    """From held-out predictions: an answer this likely belongs to an image's conformal set."""
+    doubts = 1 - task.probability_of(probabilities, truth)
+    doubt = conformal_quantile(doubts, COVERAGE)
+    # Above a half, the set of a clear answer would be empty, which tells less than its one class.
+    return min(0.5, 1 - (float(doubts.max()) if doubt is None else doubt))
+
+
+def are_sure(probabilities: np.ndarray, floor: float, task: Task) -> np.ndarray:
+    """Whether each image's conformal set holds its answer and no other."""
+    return (task.confidence(probabilities) >= floor) & (task.runner_up(probabilities) < floor)
+
+
+@dataclass
+class Verdicts:
+    statistics: Statistics
+    distance_limit: float
+    probability_floor: float
+
+    @cached_property
+    def distances(self) -> Distances:
+        return Distances(self.statistics)
+
+    def give(self, distances: np.ndarray, probabilities: np.ndarray, task: Task) -> list[str]:
+        is_unknown = distances > self.distance_limit
+        is_sure = are_sure(probabilities, self.probability_floor, task)
+        return np.where(is_unknown, UNKNOWN, np.where(is_sure, SURE, UNSURE)).tolist()
+
+    def save(self, folder: Path, loaded: Loaded) -> None:
+        limits = torch.tensor([self.distance_limit, self.probability_floor], dtype=torch.float64)
+        tensors = asdict(self.statistics) | {"limits": limits}
+        write_companion(folder / STATISTICS_FILE, tensors, loaded.require_head())
+
+    @classmethod
+    def of(cls, loaded: Loaded) -> "Verdicts | None":
+        """None for a model that was saved without them."""
+        tensors = read_companion(loaded, STATISTICS_FILE)
+        if tensors is None:
+            return None
+        statistics = Statistics(**{field.name: tensors[field.name] for field in fields(Statistics)})
+        return cls(statistics, *tensors["limits"].tolist())

@@ -38,7 +38,7 @@ def linked(*keys: Sequence[Hashable]) -> list[list[int]]:
 
 
 def units(examples: Sequence[Example]) -> list[list[int]]:
-    """The examples that must stay together: a group, copies and near-copies, or a chain of those."""
+    """The examples that must stay together: a group, look-alikes, or a chain of those."""
     return linked(
         [each.group for each in examples],
         [each.digest for each in examples],

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hf_vit.features.matrix import Matrix, feature_scale, in_chunks, leading_axes, spread_sample
+from hf_vit.features.matrix import Matrix, in_chunks, leading_axes, standardized_sample
 from hf_vit.models.fast import product
 
 COMPONENTS, NEIGHBOURS = 128, 10
@@ -27,10 +27,9 @@ class Directions(NamedTuple):
 
 
 def directions(features: Matrix) -> Directions:
-    sample = spread_sample(features)
-    mean, scale = sample.mean(0), feature_scale(sample)
-    axes, variance = leading_axes((sample - mean) / scale, COMPONENTS)
-    plain = torch.cat([product((chunk - mean) / scale, axes) for chunk in in_chunks(features)])
+    sample, mean, scale = standardized_sample(features)
+    axes, variance = leading_axes(sample, COMPONENTS)
+    plain = torch.cat([product(chunk - mean, axes / scale) for chunk in in_chunks(features)])
     trusted = len(sample) // IMAGES_FOR_ONE_COMPONENT
     floor = variance[trusted] if trusted < len(variance) else 0
     softened = variance + floor + 1e-4 * variance[0] + 1e-12

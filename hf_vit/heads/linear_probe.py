@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hf_vit.features.matrix import ROWS_AT_A_TIME, Matrix, feature_scale, in_chunks, spread_sample
+from hf_vit.features.matrix import ROWS_AT_A_TIME, Matrix, in_chunks, standardized_sample
 from hf_vit.heads.task import Targets
 from hf_vit.models.fast import product
 
@@ -35,12 +35,12 @@ def principal_axes(centred: Tensor) -> tuple[Tensor, Tensor]:
     images, width = centred.shape
     # With fewer images than features, the images' Gram matrix is the smaller one.
     is_wide = images < width
-    smaller = centred if is_wide else centred.T.contiguous()
+    smaller = centred if is_wide else centred.T
     energy, vectors = torch.linalg.eigh(product(smaller, smaller))
     keep = (energy > 1e-6 * energy[-1]).nonzero()[-MAX_COMPONENTS:, 0]
     energy, axes = energy[keep], vectors[:, keep].T.contiguous()
     if is_wide:
-        axes = product(axes / energy.sqrt()[:, None], centred.T.contiguous())
+        axes = product(axes / energy.sqrt()[:, None], centred.T)
     return axes, energy / images
 
 
@@ -64,12 +64,11 @@ class LinearProbe(ABC):
         on_step: Callable[[], object] = lambda: None,
     ) -> None:
         self.targets, self.device, self.on_step = targets, device, on_step
-        sample = spread_sample(features)
-        # Standardized features have a mean squared length of one, whatever their number.
-        self.mean, scale = sample.mean(0), feature_scale(sample) * math.sqrt(sample.shape[1])
-        axes, variance = principal_axes((sample - self.mean) / scale)
-        self.axes = axes / scale
-        self.variance = F.pad(variance, (0, 1), value=1.0)
+        sample, self.mean, scale = standardized_sample(features)
+        axes, variance = principal_axes(sample)
+        # The inputs have a mean squared length of one, whatever the number of features.
+        self.axes = axes / (scale * math.sqrt(len(scale)))
+        self.variance = F.pad(variance / len(scale), (0, 1), value=1.0)
         self.inputs = torch.ones(len(features), len(axes) + 1)
         for chunk, out in zip(in_chunks(features), self.inputs.split(ROWS_AT_A_TIME), strict=True):
             if len(axes):  # Identical images have none.
@@ -128,13 +127,13 @@ class LogisticProbe(LinearProbe):
             rows = slice(start, start + ROWS_AT_A_TIME)
             chunk = (self.inputs[rows], self.targets.labels[rows], shares.T[rows])
             inputs, labels, share = (each.to(weights.device) for each in chunk)
-            logits = (inputs @ weights.flatten(0, 1).T).unflatten(1, (fits, classes))
+            logits = product(inputs, weights.flatten(0, 1)).unflatten(1, (fits, classes))
             if self.offsets is not None:
                 logits += self.offsets[rows, None].to(weights.device)
             losses, errors = self.targets.task.losses_and_errors(logits, labels)
             loss += (losses * share).sum()
             errors = errors.mul_(share[..., None]).flatten(1)  # [images, fits × classes]
-            gradient.flatten(0, 1).addmm_(errors.T, inputs)
+            gradient += product(errors.T, inputs.T).view_as(gradient)
         return loss, gradient
 
     def fit(self, used: Tensor, strength: float, start: Tensor | None, steps: int) -> Tensor:
@@ -184,7 +183,7 @@ class DiscriminantProbe(LinearProbe):
         counts = labels.bincount(minlength=self.targets.classes)
         sums = inputs.new_zeros(len(counts), components).index_add_(0, labels, inputs)
         means = sums / counts.clamp(min=1)[:, None]
-        residuals = (inputs - means[labels]).T.contiguous()
+        residuals = (inputs - means[labels]).T
         within = product(residuals, residuals) / len(inputs)
         # With one image a class there is no spread within one, and the floor stands in for it.
         mean_variance = within.trace().clamp(min=0.05 * self.variance[:-1].sum()) / components

@@ -50,9 +50,10 @@ class Statistics:
         means = torch.where(counts[:, None] > 0, sums / counts[:, None], 0)
         rows = rows[:: math.ceil(len(rows) / ROWS_AT_A_TIME)]
         sample, sizes = features[rows].float(), counts[labels[rows], None]
-        scale = feature_scale(sample)
         # An image lies closer to a mean that it is part of than a new one would.
-        residuals = (sample - means[labels[rows]]) / scale * (sizes / (sizes - 1)).sqrt()
+        residuals = (sample - means[labels[rows]]).mul_((sizes / (sizes - 1)).sqrt())
+        scale = feature_scale(residuals)
+        residuals /= scale
         most = max(1, min(MOST_AXES, len(rows) // IMAGES_FOR_ONE_AXIS))
         axes, variance = leading_axes(residuals, most)
         axes = axes * variance.sqrt()[:, None]

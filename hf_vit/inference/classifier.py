@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from numbers import Integral
 from typing import Any, NamedTuple, Self, TypeAlias
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hf_vit.data.images import ImageInput, UnreadableImage, is_one_image, name_of
+from hf_vit.data.images import Decoded, ImageInput, UnreadableImage, is_one_image, name_of
 from hf_vit.data.names import class_key
 from hf_vit.errors import HfVitError
 from hf_vit.features.embedder import Embedder
@@ -244,19 +244,37 @@ class Classifier:
         if method != "attention" and (block, head, point) != (-1, None, None):
             raise HfVitError("block, head and point belong to the method 'attention'.")
         target = None if label is None else self.label_id(label)
+        if method == "evidence":
+            return self.explain_many([image], [target])[0]
         decoded = self.preprocessing.decode(image)
-        box = self.preprocessing.seen_box(*decoded.image.size)
         with torch.inference_mode(False), self.embedder.running():
-            pixels = self.preprocessing.fit(decoded.image)[None].to(self.runtime.device)
-            pixels = self.preprocessing.normalize(pixels)
-            if method == "evidence":
-                logits, cells, grid = evidence.evidence(self.model, pixels, target)
-            elif method == "rollout":
-                logits, cells, grid = attention.rollout(self.model, pixels)
+            if method == "rollout":
+                found = attention.rollout(self.model, self._input([decoded]))
             else:
+                box = self.preprocessing.seen_box(*decoded.image.size)
                 place = point and _within(point, decoded.full_size, box)
-                logits, cells, grid = attention.one_block(self.model, pixels, block, head, place)
+                found = attention.one_block(self.model, self._input([decoded]), block, head, place)
+        return self._explanation(image, decoded, found, target)
+
+    def explain_many(
+        self, images: Sequence[ImageInput], targets: Sequence[int | None]
+    ) -> list[Explanation]:
+        """The evidence for a class id each, or for the predicted class, in one batch."""
+        decoded = list(map(self.preprocessing.decode, images))
+        with torch.inference_mode(False), self.embedder.running():
+            found = evidence.evidence(self.model, self._input(decoded), targets)
+        return list(map(self._explanation, images, decoded, found, targets))
+
+    def _input(self, decoded: list[Decoded]) -> Tensor:
+        pixels = torch.stack([self.preprocessing.fit(each.image) for each in decoded])
+        return self.preprocessing.normalize(pixels.to(self.runtime.device))
+
+    def _explanation(
+        self, image: ImageInput, decoded: Decoded, found: attention.TokenMap, target: int | None
+    ) -> Explanation:
+        logits, cells, grid = found
         target = int(logits.argmax()) if target is None else target
+        box = self.preprocessing.seen_box(*decoded.image.size)
         height, width = self.preprocessing.size
         left, top, right, bottom = box
         extent = (

@@ -13,6 +13,7 @@ from sklearn.metrics import confusion_matrix
 from hf_vit.data.catalog import Catalog
 from hf_vit.data.examples import Example
 from hf_vit.data.images import UnreadableImage, thumbnail
+from hf_vit.data.parallel import batched
 from hf_vit.heads.verdicts import MEANINGS
 from hf_vit.inference.classifier import Classifier
 from hf_vit.inference.explain.overlays import data_uri
@@ -116,20 +117,30 @@ class _Pictures:
         task, labels = self.classifier.task, self.classifier.labels
         wrong = np.flatnonzero(~task.is_right(scored.probabilities, scored.truth))
         confidence = task.confidence(scored.probabilities[wrong])
+        rows = wrong[np.argsort(-confidence, kind="stable")[:PICTURES]]
+        # A backward pass keeps many times the memory of a forward one.
+        size = max(1, self.classifier.runtime.batch_size(self.classifier.preprocessing) // 8)
         pictures = []
-        for place in np.argsort(-confidence, kind="stable")[:PICTURES]:
-            example, probabilities = (
-                scored.examples[wrong[place]],
-                scored.probabilities[wrong[place]],
-            )
-            if images := self.photos([example]):
-                explanation = self.classifier.explain(example.source, int(probabilities.argmax()))
+        for batch in batched(rows.tolist(), size):
+            sources = [scored.examples[row].source for row in batch]
+            try:
+                explained = self.classifier.explain_many(
+                    sources, scored.probabilities[batch].argmax(1).tolist()
+                )
+            except UnreadableImage:
+                continue
+            for row, explanation in zip(batch, explained, strict=True):
+                probabilities = scored.probabilities[row]
+                shown = (
+                    explanation.picture(PICTURE_SIDE),
+                    explanation.overlay(max_side=PICTURE_SIDE),
+                )
                 pictures.append(
                     {
-                        "example": example,
+                        "example": scored.examples[row],
                         "predicted": answer_names(labels, task.decide(probabilities)) or "none",
-                        "confidence": float(confidence[place]),
-                        "images": [*images, data_uri(explanation.overlay(max_side=PICTURE_SIDE))],
+                        "confidence": float(task.confidence(probabilities)),
+                        "images": list(map(data_uri, shown)),
                     }
                 )
         return pictures

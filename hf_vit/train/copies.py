@@ -117,7 +117,7 @@ def describe_copies(facts: dict[str, Any]) -> str:
     found = f"Near-copies: {facts['images']:,} images have one."
     if facts["sets"]:
         return (
-            f"{found} {facts['kept_together']:,} images that look alike, in {facts['sets']:,} sets, "
+            f"{found} With those that only look alike, {facts['kept_together']:,} "
             "stay on one side of every split and fold."
         )
     return found + (

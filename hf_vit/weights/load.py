@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 import yaml
 from huggingface_hub import metadata_load, snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, StrictDataclassError
@@ -173,7 +174,7 @@ def identity(model: ImageClassifier) -> str:
 
 
 def weights_digest(model: Encoder | ImageClassifier) -> str:
-    digest = hashlib.sha256()
+    digest = xxhash.xxh3_128()
     for tensor in model.state_dict().values():
         digest.update(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()

@@ -5,8 +5,8 @@ divisor and in GELU's gate. With those held constant the network is linear for t
 gradient × activation divides the score among the tokens (after LibraGrad, arXiv 2411.16760).
 """
 
-from collections.abc import Callable
-from typing import Any, cast
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +17,9 @@ from hf_vit.heads.task import task_of
 from hf_vit.inference.explain.attention import TokenMap, spread
 from hf_vit.models.attend import sliced_attention
 from hf_vit.models.base import EMBEDDINGS, Encoder, ImageClassifier
+
+# A block counts in full from two thirds of the way up.
+FADE_IN = 1.5
 
 
 def _layer_norm(
@@ -80,21 +83,25 @@ def _first_block(encoder: Encoder) -> int:
     return min([a_quarter_in if a_quarter_in else EMBEDDINGS, *encoder.config.extra_pooled_blocks])
 
 
-def evidence(model: ImageClassifier, pixels: Tensor, target: int | None) -> TokenMap:
-    """For the predicted class, unless `target` names another."""
-    grids = model.encoder.grids(*pixels.shape[-2:])
-    first = _first_block(model.encoder)
+def evidence(
+    model: ImageClassifier, pixels: Tensor, targets: Sequence[int | None]
+) -> list[TokenMap]:
+    """For each image's target class or, where that is None, its predicted one."""
+    first, task = _first_block(model.encoder), task_of(model.config)
     with torch.enable_grad(), Linearized():
         output = model(pixels, output_hidden_states=True, gradients_from=first)
-    logits, states = output.logits[0].detach(), output.hidden_states[first + 1 :]
-    target = int(logits.argmax()) if target is None else target
-    direction = task_of(model.config).contrast(logits.float(), target)
-    gradients = torch.autograd.grad(output.logits, states, direction[None].to(logits.dtype))
-    grids = [grids[0], *grids][first + 1 :]
-    shares = [
-        spread((gradient[0].float() * state[0].detach()).sum(-1), grid, grids[0])
-        for gradient, state, grid in zip(gradients, states, grids, strict=True)
+    logits, states = output.logits.detach(), output.hidden_states[first + 1 :]
+    contrasts = [
+        task.contrast(own.float(), int(own.argmax()) if target is None else target)
+        for own, target in zip(logits, targets, strict=True)
     ]
-    # Earlier blocks fade in: they draw finer lines, but some of their peaks lie in the background.
-    total = sum(share * min(1, 1.5 * n / len(shares)) for n, share in enumerate(shares, 1))
-    return logits, cast(Tensor, total), grids[0]
+    gradients = torch.autograd.grad(output.logits, states, torch.stack(contrasts).to(logits.dtype))
+    grids = model.encoder.grids(*pixels.shape[-2:])
+    grids = [grids[0], *grids][first + 1 :]  # one for each state
+    maps = logits.new_zeros(len(pixels), grids[0].tokens, dtype=torch.float32)
+    for place, (gradient, state, grid) in enumerate(zip(gradients, states, grids, strict=True), 1):
+        # Earlier blocks fade in: they draw finer lines, but may peak in the background.
+        weight = min(1, FADE_IN * place / len(states))
+        for total, shares in zip(maps, (gradient.float() * state.detach()).sum(-1), strict=True):
+            total += weight * spread(shares, grid, grids[0])
+    return [(own, values, grids[0]) for own, values in zip(logits, maps, strict=True)]

@@ -97,6 +97,10 @@ TABLE_FORMS = {
     "spaces and a header": ("list.txt", f"{len(N)}\n" + GOAT_TEXT.replace(",", " ")),
     "jsonl": ("metadata.jsonl", lines(map(json.dumps, GOAT_RECORDS))),
     "json": ("data.json", json.dumps(GOAT_RECORDS)),
+    "json lines as .json": ("data.json", lines(map(json.dumps, GOAT_RECORDS))),
+    "an array as .jsonl": ("metadata.jsonl", json.dumps(GOAT_RECORDS, indent=2)),
+    "jsonl with CR": ("metadata.jsonl", "\r".join(map(json.dumps, GOAT_RECORDS))),
+    "an empty label column too": ("labels.csv", rows("file,class,label", GOATS.__getitem__)),
     "json by name": ("data.json", json.dumps(dict(zip(FLAT, GOATS, strict=True)))),
     "json by class": ("data.json", json.dumps({"bœuf": FLAT[::2], "chèvre": FLAT[1::2]})),
     "nested json": (
@@ -133,6 +137,40 @@ def test_every_form_of_a_table_reads_alike(form, read, tmp_path):
     assert TABLE_FORMS[form][0] in found.facts["read_as"]["labels"]
     if form != "parquet":
         assert Read(tmp_path / "data" / TABLE_FORMS[form][0]).labels == GOATS
+
+
+def test_broken_jsonl_names_the_line(read):
+    with pytest.raises(HfVitError, match="line 3 column"):
+        read(*FLAT, ("labels.jsonl", lines(map(json.dumps, GOAT_RECORDS[:2]), '{"label": }')))
+
+
+def test_a_workbooks_only_sheet_may_be_named(read):
+    book = ("book.xlsx", workbook(Goats=[["file", "label"], *zip(FLAT, GOATS, strict=True)]))
+    assert read(*FLAT, book, labels="book.xlsx#Goats").labels == GOATS
+    with pytest.raises(HfVitError, match="no sheet called 'Sheep'"):
+        read(*FLAT, book, labels="book.xlsx#Sheep")
+
+
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ("file,group", lambda n: f"p{n // 3}"),
+        ("file,split,group", lambda n: f"{THREE_WAY[n]},p{n // 2}"),
+        ("file,label,sex", lambda n: f",{'MF'[n // 6]}"),
+    ],
+)
+def test_no_column_stands_in_for_missing_labels(header, row, tmp_path):
+    table = ("facts.csv", rows(header, row))
+    with pytest.raises(HfVitError, match="no labels that are clear"):
+        Read(write_files(tmp_path / "flat", [*FLAT, table]), labels="facts.csv")
+    sorted_by_pet = write_files(tmp_path / "pets", [*BY_PET, table])
+    assert Read(sorted_by_pet, labels="facts.csv").labels == ALTERNATING
+
+
+def test_splits_in_full_width_letters(read):
+    wide = ["".join(chr(ord(letter) + 0xFEE0) for letter in split) for split in THREE_WAY]
+    table = rows("file,label,split", lambda n: f"{PETS[n % 2]},{wide[n]}")
+    assert read(*FLAT, ("labels.csv", table)).splits == THREE_WAY
 
 
 def test_a_list_may_have_spaces_in_names_and_labels(read):

@@ -139,7 +139,7 @@ def _named_table(
     else:
         raise HfVitError(f"--labels {wanted}: there is no such file, here or in the data.")
     tables = read_tables(file, finder.knows, options.image_column)
-    if sheet and not (tables := [table for table in tables if table.name.endswith(f"#{sheet}")]):
+    if sheet and not (tables := [table for table in tables if table.sheet == sheet]):
         raise HfVitError(f"--labels {wanted}: {file.name} has no sheet called {sheet!r}.")
     return tables, [other for other in listing.others if other != file]
 

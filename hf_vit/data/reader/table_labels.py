@@ -30,10 +30,12 @@ def table_labels(
     candidates = {match: _candidates(match, splits.get(match), options) for match in matches}
     if options.label_column:
         _choose_columns(candidates, options.label_column, chosen)
-    elif chosen in candidates:
+    elif chosen and chosen in candidates:
         best = max(candidates[chosen].values(), default=Evidence.NONE)
+        # A table with no labels does not turn its patients or widths into classes.
+        is_alone = len(chosen.columns) == 1 and not any(map(roles.is_individual, chosen.columns))
         for columns, evidence in candidates[chosen].items():
-            if evidence == best:
+            if evidence == best and (best > Evidence.UNLIKELY or is_alone):
                 candidates[chosen][columns] = Evidence.CHOSEN
     holders = defaultdict(list)
     for match, own in candidates.items():
@@ -67,6 +69,8 @@ def _candidates(match: Match, split: str | None, options: DataOptions) -> dict[C
         rank = LabelName.PLAIN if name in table.classes else roles.label_name(name)
         if roles.key(name) == "y" and any(words(other)[-1:] == ["x"] for other in columns):
             rank = LabelName.NO  # a coordinate
+        if not any(cells):  # It yields to `class`, but leaves `sex` no chance to stand in for it.
+            rank = min(rank, LabelName.OTHER)
         varies = len(set(cells)) > 1 or len(columns) == 1
         is_text = cell_kinds.is_all_distinct(cells) and not _is_measured(cells, name)
         if name in flags or not (rank or (varies and not is_text)):

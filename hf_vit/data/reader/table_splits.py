@@ -1,5 +1,6 @@
 """The splits that each table offers: in a column, or by being called `test.txt`."""
 
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
@@ -53,6 +54,7 @@ def split_column(match: Match, options: DataOptions) -> str | None:
 
 
 def _split_in(cell: str) -> str | None:
+    cell = unicodedata.normalize("NFKC", cell)  # Japanese keyboards type full-width letters.
     return split_named(cell) or (split_mentioned(cell) if len(words(cell)) <= 2 else None)
 
 

@@ -24,6 +24,7 @@ SEPARATORS = ",;\t|"
 MAX_TITLE_ROWS, MAX_NESTING = 30, 8
 _EXTENSION = "|".join(map(re.escape, sorted(EXTENSIONS)))
 _NAME_WITH_SPACES = re.compile(rf"(\d+ +(?=\S*/))?(.*?(?:{_EXTENSION}))(?: +(.*))?", re.I)
+_NOT_SPACE = re.compile(r"\S")
 
 Rows = list[list[str]]
 IsImage = Callable[[str], bool]
@@ -37,6 +38,7 @@ class Table:
     has_header: bool = True
     classes: dict[str, Sequence[str]] = field(default_factory=dict)  # of each ClassLabel column
     fault: str | None = None  # why its cells cannot be trusted
+    sheet: str = ""  # of a workbook
 
     @property
     def title(self) -> str:
@@ -131,7 +133,7 @@ def read_tables(file: File, is_image: IsImage, image_column: str | None) -> list
     tables = []
     for sheet, rows in sheets.items():
         suffix = f"#{sheet}" if len(sheets) > 1 else ""
-        tables.append(Table(file.name + suffix, {}, location + suffix))
+        tables.append(Table(file.name + suffix, {}, location + suffix, sheet=sheet))
         _fill(tables[-1], rows, is_image, image_column)
     return tables
 
@@ -141,17 +143,23 @@ def _lists_files(mapping: dict[str, Any], is_image: IsImage) -> bool:
     return all(isinstance(first, str) for first in firsts) and any(map(is_image, map(str, firsts)))
 
 
+def _json_values(text: str) -> Iterator[Any]:
+    """One value or many: `datasets` and pandas write JSON lines under any extension."""
+    decoder, end = json.JSONDecoder(), 0
+    while start := _NOT_SPACE.search(text, end):
+        value, end = decoder.raw_decode(text, start.start())
+        yield value
+
+
 def _records(file: File, extension: str, is_image: IsImage) -> dict[str, list[Any]]:
     if extension == ".parquet":
         import pyarrow.parquet
 
         with file.stream() as stream:
             return pyarrow.parquet.read_table(stream).to_pydict()
-    text = read_text(file)
-    if extension == ".jsonl":
-        records = [json.loads(line) for line in text.split("\n") if line.strip()]
-    else:
-        records = json.loads(text)
+    records: Any = list(_json_values(read_text(file)))
+    if len(records) == 1 and (extension == ".json" or isinstance(records[0], list)):
+        [records] = records
     if isinstance(records, dict) and _lists_files(records, is_image):  # {"cat": ["1.jpg"]}
         records = [{"file": name, "label": label} for label in records for name in records[label]]
     elif isinstance(records, dict):  # {"1.jpg": "cat"}
@@ -255,7 +263,7 @@ def _is_data(row: list[str]) -> bool:
 
 
 def _fill(table: Table, rows: Rows, is_image: IsImage, image_column: str | None) -> None:
-    """Empty columns and repeated headers are dropped."""
+    """Repeated headers are dropped, and so are empty columns unless they are for labels."""
     place, start = _header_place(rows[:MAX_TITLE_ROWS], is_image, image_column)
     header = [] if place is None else rows[place]
     table.has_header = bool(header)
@@ -263,13 +271,13 @@ def _fill(table: Table, rows: Rows, is_image: IsImage, image_column: str | None)
     is_unnamed = header and not any(map(roles.is_file, header))
     if is_unnamed and all(len(row) == len(header) + 1 for row in body):
         header = ["", *header]  # R leaves the column of row names without a heading.
-    width = max(map(len, body), default=0)
+    width = max(map(len, [header, *body])) if body else 0
     if width > roles.MOST_COLUMNS:
         raise HfVitError(f"{table.name} has more than the limit of {roles.MOST_COLUMNS:,} columns.")
     for index in range(width):
         cells = [row[index] if index < len(row) else "" for row in body]
         name = header[index] if index < len(header) else ""
-        if not any(cells):
+        if not any(cells) and (not roles.label_name(name) or header.count(name) > 1):
             continue
         if header and index >= len(header):
             row = next(row for row in body if any(row[index:]))

@@ -7,6 +7,8 @@ for name, value in {
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
 }.items():
     os.environ[name] = value
+if "PYTEST_XDIST_WORKER" in os.environ:  # The workers share the cores.
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 import json  # noqa: E402
 from pathlib import Path  # noqa: E402

@@ -11,7 +11,8 @@ from sklearn import metrics as reference
 
 from hf_vit import finetune
 from hf_vit.heads.task import SINGLE_LABEL
-from hf_vit.reports.metrics import score, wilson_interval
+from hf_vit.reports.intervals import wilson_interval
+from hf_vit.reports.metrics import score
 
 
 def test_metrics_match_scikit_learn():
@@ -86,4 +87,19 @@ def test_the_report_stays_small_with_1000_classes(cli, tmp_path):
         picture(seed=n, size=(8, 8)).save(tmp_path / f"data/{n}/0.png")
     cli("evaluate", model, tmp_path / "data", "--out", tmp_path / "out")
     report = (tmp_path / "out/report.html").read_text()
-    assert "20 classes that are confused most" in report and len(report) < 300_000
+    assert "20 classes with the most mistakes" in report and len(report) < 300_000
+
+
+def test_the_report_lists_the_worst_classes_and_every_confusion(cli, tmp_path):
+    model = save_tiny("vit", tmp_path / "m", labels=[f"class {n}" for n in range(40)])
+    for n in range(40):
+        (tmp_path / f"data/class {n}").mkdir(parents=True)
+        for image in range(3 if n > 36 else 1):
+            picture(seed=(n, image)).save(tmp_path / f"data/class {n}/{image}.png")
+    facts = cli("evaluate", model, tmp_path / "data", "--out", tmp_path / "out", "--json").json
+    report = (tmp_path / "out/report.html").read_text()
+    assert report.count(" taken for <b>") == len(facts["confusions"]) > 30
+    matrix = report.partition('class="matrix"')[2].partition("</table>")[0]
+    missed = [row for row in facts["per_class"] if row["images"] == 3 and not row["recall"]]
+    assert missed and all(f'<tr><th title="{row["label"]}">' in matrix for row in missed)
+    assert str(model) in report and "Download SVG" in report

@@ -10,7 +10,7 @@ import pytest
 import torch
 from helpers import COLOURS, QUICK, changed, class_folders, metrics, picture, save_tiny, weights
 
-from hf_vit import Cancelled, Classifier, finetune
+from hf_vit import Cancelled, Classifier, HfVitError, finetune
 from hf_vit.data.preprocess import Preprocessing
 from hf_vit.features.embedder import Embedder
 from hf_vit.train import features
@@ -143,3 +143,20 @@ def test_a_continued_model_is_not_scored_on_what_it_had_learnt(fast, tiny, colou
     tuned = finetune(colours / "train", tmp_path / "tuned", model=tiny["vit"], **QUICK)
     unseen = 48 - len(json.loads((tmp_path / "tuned.run/trained.json").read_text())["tuned_on"])
     assert 0 < metrics(fast(colours / "train", tmp_path / "m", model=tuned))["images"] == unseen
+
+
+def test_a_folder_of_one_new_class_adds_it(fast, trained, tmp_path):
+    (tmp_path / "data/amber").mkdir(parents=True)
+    for n in range(20):
+        picture((230, 190, 20), n).save(tmp_path / f"data/amber/{n}.png")
+    classifier = Classifier.from_pretrained(fast(tmp_path / "data", tmp_path / "m", model=trained))
+    answers = classifier.answers(picture(each, 77) for each in [*COLOURS.values(), (230, 190, 20)])
+    assert [answer.label for answer in answers] == [*COLOURS, "amber"]
+    with pytest.raises(HfVitError, match="takes the stage probe"):
+        finetune(tmp_path / "data", tmp_path / "other", model=trained, stages="tune")
+
+
+def test_no_run_is_kept_inside_a_model_folder(fast, trained, colours):
+    with pytest.raises(HfVitError, match="is a model folder"):
+        fast(colours, trained / "deeper/v2")
+    assert not (trained / "deeper").exists()

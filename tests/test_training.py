@@ -46,7 +46,8 @@ def test_every_effort_learns(architecture, effort, device, tiny, colours, tmp_pa
         == "green"
     )
     kept = {each.name for each in (tmp_path / "m.run").glob("[!.]*")}
-    assert kept == {"data.json", "examples", "features", "report.html", "trained.json"}
+    tables = {"data.json", "predictions.csv", "suspects.csv", "trained.json"}
+    assert kept == {"examples", "features", "report.html", *tables}
     if effort != "balanced":
         learnt = {name for name, _ in load_model(out).encoder.named_parameters("encoder")}
         assert changed(tiny[architecture], out) == (learnt if effort == "full" else set())

@@ -87,6 +87,7 @@ def test_lower_blocks_learn_more_slowly(train, blind):
 def test_typing_a_value_changes_nothing(tiny, colours, tmp_path):
     typed = {"epochs": 3, "lr": 2e-4, "flips": "mirror", "layer_decay": 0.85}
     assert resolve(None, typed, "vit") == resolve(None, {}, "vit")
+    assert resolve(None, {"stages": "probe"}, "vit").stages == ("probe",)
     out = finetune(colours, tmp_path / "m", model=tiny["vit"], report_to="none", **typed)
     assert not changed(tiny["vit"], out) and "frozen" in metrics(out)["training"]["trained"]
 

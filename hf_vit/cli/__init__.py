@@ -28,6 +28,8 @@ ENVIRONMENT = {
 
 def run(argv: Sequence[str] | None = None) -> NoReturn:
     """`main` as a whole process."""
+    # A class name that the terminal's encoding lacks must not end a finished run with a crash.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     status = main(argv)
     gc.freeze()  # or the way out would search every object for cycles
     sys.exit(status)
@@ -48,15 +50,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings(), redirect_stdout(sys.stderr if wants_json else sys.stdout):
             if not sys.warnoptions:
                 warnings.simplefilter("ignore")
-            answer = command(arguments)
-        if answer.facts is not None and wants_json:
-            print(json.dumps(answer.facts), flush=True)
-        elif answer.text:
-            print(answer.text, flush=True)
-        if answer.then:
+            outcome = command(arguments)
+        if outcome.facts is not None and wants_json:
+            print(json.dumps(outcome.facts), flush=True)
+        elif outcome.text:
+            print(outcome.text, flush=True)
+        if outcome.then:
             with redirect_stdout(sys.stderr if wants_json else sys.stdout):
-                answer.then()
-        return answer.status
+                outcome.then()
+        return outcome.status
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # as after `| head`
@@ -67,7 +69,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         is_full = re.search("out of memory|can't allocate memory|not enough memory", str(error))
         if isinstance(error, RuntimeError) and not is_full:
             raise
-        print("hf-vit: Out of memory. Lower --batch-size or --image-size.", file=sys.stderr)
+        advice = "Use a smaller model or, in training, a lower --image-size or --batch-size."
+        print(f"hf-vit: Out of memory. {advice}", file=sys.stderr)
         return 1
     except (HfVitError, OSError) as error:
         print(f"hf-vit: {error}", file=sys.stderr)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from hf_vit.inference.output import Table
 
 
-class Answer(NamedTuple):
+class Outcome(NamedTuple):
     facts: dict[str, Any] | None = None  # for --json
     text: str = ""
     status: int = 0
@@ -54,7 +54,7 @@ def _scores(metrics: dict[str, Any]) -> list[str]:
     return lines + warnings
 
 
-def train(args: Namespace) -> Answer:
+def train(args: Namespace) -> Outcome:
     from hf_vit.train.run import finetune
     from hf_vit.weights.folder import DATA_FILE, METRICS_FILE, REPORT_FILE, run_folder
 
@@ -66,7 +66,7 @@ def train(args: Namespace) -> Answer:
     run = {name: getattr(args, name) for name in ("recipe", "overwrite", "push", "public")}
     out = finetune(args.data, args.out, **run, **settings)
     if not is_first_process():
-        return Answer()
+        return Outcome()
     metrics, report = json.loads((out / METRICS_FILE).read_bytes()), run_folder(out) / REPORT_FILE
     data = json.loads((run_folder(out) / DATA_FILE).read_bytes())
     # What is said of the data may name files, so the model's own metrics do not have it.
@@ -77,21 +77,21 @@ def train(args: Namespace) -> Answer:
 
         serve_trained(out, args.port)
 
-    return Answer(
+    return Outcome(
         metrics | about_data | {"model": str(out), "report": str(report)},
         "\n".join([*_scores(metrics), f"Model: {out}", f"Report: {report}"]),
         then=open_demo if args.demo else None,
     )
 
 
-def inspect(args: Namespace) -> Answer:
+def inspect(args: Namespace) -> Outcome:
     from hf_vit.data.summary import describe, summarize
 
     catalog = _catalog(args)
     catalog.require_labels(2)
     catalog.ensure_validation()
     summary = summarize(catalog)
-    return Answer(summary, describe(summary))
+    return Outcome(summary, describe(summary))
 
 
 def _inputs(args: Namespace, needs_head: bool = True) -> "Inputs":
@@ -100,9 +100,9 @@ def _inputs(args: Namespace, needs_head: bool = True) -> "Inputs":
     return Inputs(_classifier(args, needs_head), args.inputs)
 
 
-def _about(inputs: "Inputs", facts: dict[str, Any], text: str) -> Answer:
+def _about(inputs: "Inputs", facts: dict[str, Any], text: str) -> Outcome:
     skipped = [each._asdict() for each in inputs.skipped]
-    return Answer(facts | {"skipped": skipped}, text, status=int(bool(skipped)))
+    return Outcome(facts | {"skipped": skipped}, text, status=int(bool(skipped)))
 
 
 def _prediction_table(inputs: "Inputs", args: Namespace) -> "Table":
@@ -127,7 +127,7 @@ def _prediction_table(inputs: "Inputs", args: Namespace) -> "Table":
     return batch.prediction_table(inputs.classifier, answers, args.top_k, args.probabilities)
 
 
-def predict(args: Namespace) -> Answer:
+def predict(args: Namespace) -> Outcome:
     from hf_vit.inference.output import new_text_file, write_csv
 
     inputs = _inputs(args)
@@ -147,7 +147,7 @@ def predict(args: Namespace) -> Answer:
     return _about(inputs, facts | {"images": inputs.answered}, text)
 
 
-def embed(args: Namespace) -> Answer:
+def embed(args: Namespace) -> Outcome:
     from hf_vit.inference.batch import save_embeddings
 
     if args.out.suffix != ".parquet":
@@ -160,7 +160,7 @@ def embed(args: Namespace) -> Answer:
     return _about(inputs, {"out": str(args.out), "images": inputs.answered, "width": width}, text)
 
 
-def evaluate(args: Namespace) -> Answer:
+def evaluate(args: Namespace) -> Outcome:
     from hf_vit.data.summary import describe_skipped
     from hf_vit.reports import evaluation
     from hf_vit.weights.folder import EVALUATION, check_output
@@ -171,10 +171,12 @@ def evaluate(args: Namespace) -> Answer:
     catalog = _catalog(args, classifier.preprocessing.scaling)
     metrics = evaluation.evaluate(classifier, catalog, out, args.keep_trained, args.specificity)
     skipped = describe_skipped([each._asdict() for each in catalog.skipped])
-    return Answer(metrics, "\n".join([*_scores(metrics), *skipped, f"Report: {metrics['report']}"]))
+    return Outcome(
+        metrics, "\n".join([*_scores(metrics), *skipped, f"Report: {metrics['report']}"])
+    )
 
 
-def explain(args: Namespace) -> Answer:
+def explain(args: Namespace) -> Outcome:
     from hf_vit.inference.batch import save_overlays
 
     inputs = _inputs(args)
@@ -186,7 +188,7 @@ def explain(args: Namespace) -> Answer:
     return _about(inputs, {"overlays": drawn}, "\n".join(lines))
 
 
-def convert(args: Namespace) -> Answer:
+def convert(args: Namespace) -> Outcome:
     if bool(args.to) != bool(args.data) or (not args.to and (args.steps or args.k)):
         raise HfVitError("--to linformer and --data IMAGES go together, with --steps and --k.")
     with quiet_libraries():
@@ -201,11 +203,11 @@ def convert(args: Namespace) -> Answer:
 
             save.convert(args.model, args.out, args.overwrite)
     return (
-        Answer({"model": str(args.out)}, f"Model: {args.out}") if is_first_process() else Answer()
+        Outcome({"model": str(args.out)}, f"Model: {args.out}") if is_first_process() else Outcome()
     )
 
 
-def optimize(args: Namespace) -> Answer:
+def optimize(args: Namespace) -> Outcome:
     from hf_vit.optimize import run
     from hf_vit.weights.folder import claimed
     from hf_vit.weights.load import load_model
@@ -214,29 +216,29 @@ def optimize(args: Namespace) -> Answer:
         loaded = load_model(args.model)
         catalog = _catalog(args, loaded.preprocessing.scaling, needs_labels=False)
         facts = run.optimize(loaded, catalog, args.out, args.max_drop, args.device, args.dtype)
-    return Answer(facts | {"model": str(args.out)}, f"{run.describe(facts)}\nModel: {args.out}")
+    return Outcome(facts | {"model": str(args.out)}, f"{run.describe(facts)}\nModel: {args.out}")
 
 
-def export(args: Namespace) -> Answer:
+def export(args: Namespace) -> Outcome:
     from hf_vit.inference.onnx import export_onnx
     from hf_vit.weights.folder import ONNX_FILE
 
     difference, file = export_onnx(args.model, args.out, args.overwrite), args.out / ONNX_FILE
     text = f"Wrote {file}. Its logits are within {difference:.1e} of PyTorch's at batch 1 and 3."
-    return Answer({"onnx": str(file), "max_difference": difference}, text)
+    return Outcome({"onnx": str(file), "max_difference": difference}, text)
 
 
-def demo(args: Namespace) -> Answer:
+def demo(args: Namespace) -> Outcome:
     from hf_vit.demo.serve import serve
 
     serve(args.models, args.host, args.port, device=args.device, dtype=args.dtype)
-    return Answer()
+    return Outcome()
 
 
-def push(args: Namespace) -> Answer:
+def push(args: Namespace) -> Outcome:
     from hf_vit.weights.push import Destination
 
     destination = Destination(args.repo, args.space, args.public, args.overwrite)
     with quiet_libraries():
         links = destination.push(args.model)
-    return Answer(links, "\n".join(f"{kind.capitalize()}: {url}" for kind, url in links.items()))
+    return Outcome(links, "\n".join(f"{kind.capitalize()}: {url}" for kind, url in links.items()))

@@ -170,9 +170,9 @@ def load_catalog(
     options: DataOptions | None = None,
     scaling: Scaling | None = None,
     needs_labels: bool = False,
-    plain: set[bytes] | None = None,
+    already_checked: set[bytes] | None = None,
 ) -> Catalog:
-    """`scaling` is that of a model which will read the images. For `plain`, see `check_images`."""
+    """`scaling` is that of a model which will read the images. See also `check_images`."""
     options, scaling = options or DataOptions(), scaling or Scaling()
     if channels := parse_channels(options.channels):
         if scaling.channels not in (None, channels):
@@ -183,7 +183,7 @@ def load_catalog(
     if needs_labels and layout.question:
         raise HfVitError(f"{name} has no labels that are clear. {layout.question}")
     to_check = [example for example in layout.examples if example.problem is None]
-    scaling = check_images(to_check, scaling, set() if plain is None else plain)
+    scaling = check_images(to_check, scaling, set() if already_checked is None else already_checked)
     readable = [example for example in to_check if example.problem is None]
     # No labels can be an answer in a multi-label task, but not for a whole split.
     with_labels = {example.split for example in readable if example.labels}

@@ -24,17 +24,21 @@ def digest_of(source: Source) -> bytes:
     return digest.digest()[:DIGEST_BYTES]
 
 
-def check_images(examples: list[Example], known: Scaling, plain: set[bytes]) -> Scaling:
+def check_images(examples: list[Example], known: Scaling, already_checked: set[bytes]) -> Scaling:
     """Fill in each example's digest, or its problem. A model's `known` scale is kept.
 
-    `plain` has the digests of images that are known to be readable and to need no scaling. They
-    are not decoded again, and the others of that kind are added to it.
+    `already_checked` has the digests of images that are known to be readable and to need no
+    scaling. They are not decoded again, and the others of that kind are added to it.
     """
-    plain = set() if known.channels else plain
-    checks = map_ahead(partial(_check, scaling=known, plain=plain), examples, 32)
+    already_checked = set() if known.channels else already_checked
+    checks = map_ahead(
+        partial(_check, scaling=known, already_checked=already_checked), examples, 32
+    )
     extents = list(progress("Checking images", checks, len(examples)))
     pairs = zip(examples, extents, strict=True)
-    plain.update(example.digest for example, extent in pairs if not (extent or example.problem))
+    already_checked.update(
+        example.digest for example, extent in pairs if not (extent or example.problem)
+    )
     if known.bit_depth or known.ranges:
         return known
     deep = [(each, extent) for each, extent in zip(examples, extents, strict=True) if extent]
@@ -42,15 +46,15 @@ def check_images(examples: list[Example], known: Scaling, plain: set[bytes]) -> 
     scaling = Scaling.settle(learnt_from, known.channels)
     # An image that the scale would blank out is found now, and not in the middle of a run.
     bright = [example for example, extent in deep if scaling.clips(extent)]
-    for _ in map_ahead(partial(_check, scaling=scaling, plain=set()), bright):
+    for _ in map_ahead(partial(_check, scaling=scaling, already_checked=set()), bright):
         pass
     return scaling
 
 
-def _check(example: Example, scaling: Scaling, plain: set[bytes]) -> Extent | None:
+def _check(example: Example, scaling: Scaling, already_checked: set[bytes]) -> Extent | None:
     with suppress(OSError, HfVitError):  # Decoding will say why.
         example.digest = digest_of(example.source)
-    if example.digest in plain:
+    if example.digest in already_checked:
         return None
     try:
         with decoding(example.source, scaling, min_side=1) as decoded:

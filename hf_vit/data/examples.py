@@ -32,7 +32,7 @@ class Example:
     labels: Labels | None = None  # None when unlabelled
     split: str = "train"
     group: str | None = None
-    look_alikes: int | None = None  # numbers its set of near-copies, from 1
+    look_alike_set: int | None = None  # numbers its set of near-copies, from 1
     digest: bytes = b""  # of the file's bytes, once it has been checked
     problem: str | None = None  # why it cannot be used
 

@@ -42,7 +42,7 @@ def units(examples: Sequence[Example]) -> list[list[int]]:
     return linked(
         [each.group for each in examples],
         [each.digest for each in examples],
-        [each.look_alikes for each in examples],
+        [each.look_alike_set for each in examples],
     )
 
 

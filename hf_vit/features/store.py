@@ -35,7 +35,7 @@ _HEAD_FIELDS = frozenset(
     "id2label label2id problem_type pooling extra_pooled_blocks architectures partly_new dropout "
     "attention_dropout drop_path_rate dtype transformers_version _name_or_path".split()
 )
-_PLAIN_IMAGES = "plain-images.bin"
+_CHECKED_IMAGES = "checked-images.bin"
 
 
 @dataclass(frozen=True)
@@ -150,13 +150,13 @@ def remove_old_stores(folder: Path) -> None:
         file.unlink()
 
 
-def plain_images(folder: Path) -> set[bytes]:
+def checked_images(folder: Path) -> set[bytes]:
     """The digests of images that an earlier run found readable, and in no need of scaling."""
-    file = folder / _PLAIN_IMAGES
+    file = folder / _CHECKED_IMAGES
     content = file.read_bytes() if file.exists() else b""
     return {content[at : at + DIGEST_BYTES] for at in range(0, len(content), DIGEST_BYTES)}
 
 
-def save_plain_images(folder: Path, digests: Collection[bytes]) -> None:
-    with draft_file(folder / _PLAIN_IMAGES) as draft:
+def save_checked_images(folder: Path, digests: Collection[bytes]) -> None:
+    with draft_file(folder / _CHECKED_IMAGES) as draft:
         draft.write_bytes(b"".join(digests))

@@ -40,7 +40,7 @@ class Continuation(Selection):
         correction = super().fit(used, steps)
         return Head(self.earlier.weight + correction.weight, self.earlier.bias + correction.bias)
 
-    def _unflattered(self, folds: Tensor, units: Tensor) -> Tensor:
+    def _cross_fitted_logits(self, folds: Tensor, units: Tensor) -> Tensor:
         return self.logits  # Nothing was chosen on them.
 
     def learning_curve(self, folds: Tensor) -> list[tuple[int, float]]:

@@ -50,7 +50,7 @@ class Selection:
     factor: float = 1.0  # the calibration
     loss: float = 0.0
     start: Tensor | None = None  # the folds' mean weights
-    rivals: list[Tensor] = field(default_factory=list)  # every candidate's logits
+    candidate_logits: list[Tensor] = field(default_factory=list)  # every candidate's logits
 
     def fit(self, used: Tensor | None = None, steps: int = FULL_STEPS) -> Head:
         """The calibrated head, on all rows or on those marked as `used`."""
@@ -65,8 +65,10 @@ class Selection:
 
         `units` has a number for each row, the same throughout a group.
         """
-        rows, logits = [self.held_out], [self._unflattered(folds, units)]
-        for fold in folds[folds >= 0].unique()[len(folds[self.held_out].unique()) :]:
+        rows, logits = [self.held_out], [self._cross_fitted_logits(folds, units)]
+        searched = len(folds[self.held_out].unique())
+        skipped_by_the_search = folds[folds >= 0].unique()[searched:]
+        for fold in skipped_by_the_search:
             own = (folds == fold).nonzero()[:, 0]
             if (sum(map(len, rows)) + len(own)) * self.probe.targets.classes > MOST_HELD_OUT_LOGITS:
                 break
@@ -76,14 +78,14 @@ class Selection:
             logits.append(self.probe.logits(own, weights) * self.factor)
         return torch.cat(rows), torch.cat(logits)
 
-    def _unflattered(self, folds: Tensor, units: Tensor) -> Tensor:
+    def _cross_fitted_logits(self, folds: Tensor, units: Tensor) -> Tensor:
         if not 0 < len(self.held_out) < MOST_CROSS_FITTED:
             return self.logits
         blocks = folds[self.held_out]
         if len(blocks.unique()) == 1:
             blocks = blocks_of(units[self.held_out])
         targets = self.probe.targets.take(self.held_out)
-        return cross_fitted([self.logits, *self.rivals], targets, blocks)
+        return cross_fitted([self.logits, *self.candidate_logits], targets, blocks)
 
     def learning_curve(self, folds: Tensor) -> list[tuple[int, float]]:
         """Accuracy on one fold by the number of training images, which shows if more would help."""
@@ -153,17 +155,20 @@ def _search(
     folds: Tensor,
     new_probe: Callable[[Matrix, Targets], LinearProbe],
 ) -> Selection:
-    """Try each read-out at each strength, for as long as the held-out loss falls."""
+    """Try each read-out at each strength, for as long as the held-out loss falls.
+
+    The read-outs come in order, each adding to the one before.
+    """
     best, all_logits = None, list[Tensor]()
     for read_out, features in candidates.items():
         tried = cross_validate(new_probe(features, targets), strengths, folds)
-        all_logits += tried.rivals
+        all_logits += tried.candidate_logits
         if best and tried.loss > HOPELESS_LOSS * best.loss:
             break
         if best is None or tried.loss < best.loss:
             best = replace(tried, read_out=read_out)
     assert best is not None
-    return replace(best, rivals=all_logits)
+    return replace(best, candidate_logits=all_logits)
 
 
 def cross_validate(probe: LinearProbe, strengths: Sequence[float], folds: Tensor) -> Selection:
@@ -187,4 +192,4 @@ def cross_validate(probe: LinearProbe, strengths: Sequence[float], folds: Tensor
         start = weights.mean(0, keepdim=True)
         best = Selection(0, probe, strength, held_out, logits * factor, factor, loss, start)
     assert best is not None
-    return replace(best, rivals=all_logits)
+    return replace(best, candidate_logits=all_logits)

@@ -21,6 +21,8 @@ MEANINGS = {
 }
 # The conformal set of an image like the training images has its true class this often.
 COVERAGE = 0.95
+# An accurate model's sets have one class even at 51%. To be sure takes odds of three to one.
+LEAST_CONFIDENCE = 0.75
 # This share of images like the training images is not called unknown.
 FAMILIAR = 0.985
 # Where too few were held out to show that share, the limit lies this far beyond the farthest.
@@ -42,13 +44,13 @@ def probability_floor(probabilities: np.ndarray, truth: np.ndarray, task: Task) 
     """From held-out predictions: an answer this likely belongs to an image's conformal set."""
     doubts = 1 - task.probability_of(probabilities, truth)
     doubt = conformal_quantile(doubts, COVERAGE)
-    # Above a half, the set of a clear answer would be empty, which tells less than its one class.
-    return min(0.5, 1 - (float(doubts.max()) if doubt is None else doubt))
+    return 1 - (float(doubts.max()) if doubt is None else doubt)
 
 
 def are_sure(probabilities: np.ndarray, floor: float, task: Task) -> np.ndarray:
-    """Whether each image's conformal set holds its answer and no other."""
-    return (task.confidence(probabilities) >= floor) & (task.runner_up(probabilities) < floor)
+    """Whether each image's conformal set holds no answer but its own, and that one is clear."""
+    is_confident = task.confidence(probabilities) >= LEAST_CONFIDENCE
+    return is_confident & (task.runner_up(probabilities) < floor)
 
 
 @dataclass

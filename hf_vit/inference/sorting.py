@@ -11,12 +11,13 @@ from hf_vit.data.checking import digest_of
 from hf_vit.data.files import File
 from hf_vit.data.own import MARKER
 from hf_vit.errors import HfVitError
+from hf_vit.heads.verdicts import UNKNOWN
 from hf_vit.inference.classifier import Answer
 from hf_vit.inference.inputs import Answers, Inputs
 from hf_vit.weights.drafts import draft_file
 from hf_vit.weights.folder import check_not_published
 
-NO_CLASS = "no class"
+NO_CLASS, UNFAMILIAR = "no class", "unknown to the model"
 LONGEST_NAME = 60  # in characters; file systems allow 255 bytes
 
 
@@ -36,7 +37,8 @@ def sorted_into(inputs: Inputs, answers: Answers, folder: Path, overwrite: bool)
         if is_new:
             (folder / MARKER).touch()
         for file, answer in answers:
-            for label in inputs.classifier.chosen_labels(answer.probabilities) or [NO_CLASS]:
+            labels = inputs.classifier.chosen_labels(answer.probabilities) or [NO_CLASS]
+            for label in [UNFAMILIAR] if answer.verdict == UNKNOWN else labels:
                 _copy(file, folder / _folder_name(label))
             yield file, answer
 

@@ -20,7 +20,7 @@ from hf_vit.inference.explain.overlays import data_uri
 from hf_vit.reports.audit import Suspect, answer_names
 from hf_vit.reports.scoring import Scored
 
-PICTURES, PAIRS, PICTURE_SIDE = 12, 8, 224
+SUSPECTS, MISTAKES, PAIRS, PICTURE_SIDE = 12, 8, 8, 224
 MATRIX_CLASSES, ROC_CLASSES = 20, 7
 
 _templates = jinja2.Environment(
@@ -61,7 +61,7 @@ def write_report(file: Path, classifier: Classifier, report: Report) -> None:
         matrix=scored and classifier.task.is_exclusive and _matrix(scored, classifier.labels),
         roc=_roc_lines(report.metrics.get("per_class", [])),
         mistakes=pictures.mistakes(scored) if scored else [],
-        suspects=[(each, pictures.photos([each.example])) for each in report.suspects[:PICTURES]],
+        suspects=[(each, pictures.photos([each.example])) for each in report.suspects[:SUSPECTS]],
         pairs=[(pair, pictures.photos(pair)) for pair in _varied(report.near_copies)],
     )
     file.write_text(page, encoding="utf-8", errors="replace")
@@ -117,7 +117,7 @@ class _Pictures:
         task, labels = self.classifier.task, self.classifier.labels
         wrong = np.flatnonzero(~task.is_right(scored.probabilities, scored.truth))
         confidence = task.confidence(scored.probabilities[wrong])
-        rows = wrong[np.argsort(-confidence, kind="stable")[:PICTURES]]
+        rows = wrong[np.argsort(-confidence, kind="stable")[:MISTAKES]]
         # A backward pass keeps many times the memory of a forward one.
         size = max(1, self.classifier.runtime.batch_size(self.classifier.preprocessing) // 8)
         pictures = []

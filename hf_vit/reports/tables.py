@@ -42,7 +42,9 @@ def _safe(cell: Any) -> Any:
 
 
 def _group(example: Example) -> str | None:
-    return example.group or (f"look-alikes {example.look_alikes}" if example.look_alikes else None)
+    return example.group or (
+        f"look-alikes {example.look_alike_set}" if example.look_alike_set else None
+    )
 
 
 def write_predictions(file: Path, parts: dict[str, Scored], labels: list[str], task: Task) -> None:

@@ -9,7 +9,7 @@ import torch
 
 from hf_vit.console import say
 from hf_vit.data.examples import Example
-from hf_vit.data.splits import connected, linked, units
+from hf_vit.data.splits import connected, linked, unit_numbers, units
 from hf_vit.features.matrix import Matrix
 from hf_vit.features.near_copies import NearCopies
 from hf_vit.features.neighbours import Neighbours, directions, nearest
@@ -74,19 +74,27 @@ class Likeness:
         has_groups = 2 * sum(n for group, n in sizes.items() if group and n > 1) >= len(examples)
         look_alikes = [] if has_groups else self.copies.look_alikes()
         largest = max(LARGEST_UNIT * len(examples), *map(len, units(examples)))
-        for links in (look_alikes + self.pairs.tolist(), look_alikes, self.pairs.tolist()):
-            own = [(a - rows.start, b - rows.start) for a, b in links if a in rows and b in rows]
+        near_copies = self.pairs.tolist()
+        # As many links as can be kept without making one unit of most of the data.
+        for links in (look_alikes + near_copies, look_alikes, near_copies):
+            inner = [(a - rows.start, b - rows.start) for a, b in links if a in rows and b in rows]
             numbers: list[int | None] = [None] * len(examples)
-            several = (members for members in connected(len(examples), own) if len(members) > 1)
+            several = (members for members in connected(len(examples), inner) if len(members) > 1)
+            # Counting from the first row keeps these numbers apart from those of earlier rows.
             for number, members in enumerate(several, rows.start + 1):
                 for member in members:
                     numbers[member] = number
-            if own and _largest_unit(examples, numbers) <= largest:
+            if inner and _largest_unit(examples, numbers) <= largest:
                 return numbers
         return [None] * len(examples)
 
+    def not_kept_together(self) -> int:
+        """The number of images whose near-copy may lie in another split or fold."""
+        unit_of = np.array(unit_numbers(self.examples))
+        return len(np.unique(self.pairs[unit_of[self.pairs[:, 0]] != unit_of[self.pairs[:, 1]]]))
+
     def facts(self) -> dict[str, Any]:
-        numbers = [example.look_alikes for example in self.examples if example.look_alikes]
+        numbers = [example.look_alike_set for example in self.examples if example.look_alike_set]
         return {
             "images": len(np.unique(self.pairs)),
             "kept_together": len(numbers),
@@ -100,7 +108,7 @@ def _largest_unit(examples: list[Example], numbers: list[int | None]) -> int:
 
 def mark(examples: list[Example], numbers: list[int | None]) -> None:
     for example, number in zip(examples, numbers, strict=True):
-        example.look_alikes = number
+        example.look_alike_set = number
 
 
 def keep_copies_together(job: Job, start: Loaded, examples: list[Example]) -> Likeness | None:
@@ -114,12 +122,10 @@ def keep_copies_together(job: Job, start: Loaded, examples: list[Example]) -> Li
 
 
 def describe_copies(facts: dict[str, Any]) -> str:
-    found = f"Near-copies: {facts['images']:,} images have one."
-    if facts["sets"]:
-        return (
-            f"{found} With those that only look alike, {facts['kept_together']:,} "
-            "stay on one side of every split and fold."
-        )
-    return found + (
-        " They chain too many images together to be kept apart." * bool(facts["images"])
+    found = f"Near-copies: {facts['images']:,} images."
+    if not facts["sets"]:
+        return found
+    return (
+        f"{found} Counting look-alikes, {facts['kept_together']:,} images in {facts['sets']:,} "
+        "sets stay on one side of every split and fold."
     )

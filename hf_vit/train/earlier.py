@@ -59,7 +59,8 @@ def take_over(base: Loaded, catalog: Catalog, keep_classes: bool) -> Earlier:
     classes = tuple(model.config.id2label[index] for index in range(model.config.num_labels))
     spelling, task = {class_key(name): name for name in classes}, task_of(model.config)
     shared = spelling.keys() & set(map(class_key, catalog.classes("train")))
-    if not keep_classes or not shared or (task.is_exclusive and catalog.multi_label):
+    has_other_classes = not shared and len(catalog.classes("train")) > 1  # One is an addition.
+    if not keep_classes or has_other_classes or (task.is_exclusive and catalog.multi_label):
         if keep_classes:
             say(f"This is a new task, so the model's classes ({some(classes)}) are not kept.")
         return new_task

@@ -13,7 +13,7 @@ from hf_vit.inference.output import save_png
 from hf_vit.reports import tables
 from hf_vit.reports.groups import group_results
 from hf_vit.reports.html import Report, write_report
-from hf_vit.train.assessment import Assessment, OwnSplit, assess
+from hf_vit.train.assessment import Assessment, UserSplit, assess, images_assessed
 from hf_vit.train.features import features_of
 from hf_vit.train.stages import Run
 from hf_vit.weights import folder
@@ -31,13 +31,13 @@ def finish(run: Run, catalog: Catalog) -> None:
         (earlier.tuned_on or frozenset()) | {example.digest for example in result.tuned_on},
         earlier.is_complete,
     )
-    own = OwnSplit.of(catalog, run.data, record)
-    examples = result.learnt_from + own.examples
-    features = features_of(job, result.model.encoder, run.start.preprocessing, examples)
+    user_split = UserSplit.of(catalog, run.data, record)
+    examples = images_assessed(run, user_split)
+    features = features_of(job, result.model.encoder, run.base.preprocessing, examples)
     job.processes.wait_for_everyone()
     if features is None:
         return
-    assessment = assess(run, own, features)
+    assessment = assess(run, user_split, features)
     del features  # Windows cannot replace a file that is still mapped.
     _write(run, catalog, record, assessment)
     folder.remove_work(job.out)
@@ -49,7 +49,7 @@ def finish(run: Run, catalog: Catalog) -> None:
 def _write(run: Run, catalog: Catalog, record: Record, assessment: Assessment) -> None:
     """Nothing appears before all is written, so a run that stops here can still be resumed."""
     job, scored = run.job, assessment.scored
-    loaded = replace(run.start, model=run.result.model, folder=None)
+    loaded = replace(run.base, model=run.result.model, folder=None)
     with (
         folder.staged(folder.run_folder(job.out), folder.RUN) as results,
         new_model(loaded, job.out, record) as model_folder,

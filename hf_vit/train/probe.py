@@ -11,7 +11,7 @@ from hf_vit.data.preprocess import Preprocessing
 from hf_vit.data.splits import ALWAYS_TRAIN, assign_folds, unit_numbers
 from hf_vit.features.store import Features
 from hf_vit.heads.continuing import continue_probe
-from hf_vit.heads.linear_probe import FULL_STEPS, ROUGH_STEPS, Head
+from hf_vit.heads.linear_probe import ROUGH_STEPS, Head
 from hf_vit.heads.selection import select_probe
 from hf_vit.models.base import Encoder, ImageClassifier
 from hf_vit.train.earlier import Earlier
@@ -25,7 +25,7 @@ from hf_vit.weights.load import Loaded
 class Probed(NamedTuple):
     trained: Trained
     # With a head that has not seen the validation images, for tuning to start from and to beat.
-    start: ImageClassifier
+    to_tune: ImageClassifier
     validation_logits: Tensor
 
 
@@ -80,16 +80,19 @@ def _fit(
         own = pool.read_out(read_outs[0].parts)
         selection = continue_probe(earlier.head, statistics, own, targets, folds, device)
     stages, is_training = job.options.stages, torch.arange(len(pool)) < len(data.train)
-    may_be_kept = "tune" not in stages or not {"stop-if-enough", "keep-better"}.isdisjoint(stages)
-    head = without_validation = selection.fit() if may_be_kept else None
-    if without_validation is None or ("tune" in stages and not is_training.all()):
-        without_validation = selection.fit(is_training, FULL_STEPS if may_be_kept else ROUGH_STEPS)
+    if "tune" not in stages:
+        head = without_validation = selection.fit()
+    elif "stop-if-enough" in stages or "keep-better" in stages:  # This head may yet be the result.
+        head = selection.fit()
+        without_validation = head if is_training.all() else selection.fit(is_training)
+    else:  # It is only where tuning starts.
+        head = without_validation = selection.fit(is_training, ROUGH_STEPS)
     read_out = read_outs[selection.read_out]
     validation = features.subset(slice(len(data.train), None)).read_out(read_out.parts)
     held_out, logits = selection.predict_held_out(folds, torch.tensor(unit_numbers(data.pool)))
     return _Fit(
         read_out,
-        head or without_validation,
+        head,
         without_validation,
         held_out,
         logits,

@@ -171,7 +171,7 @@ def _check_trainer(settings: dict[str, Any]) -> None:
             raise HfVitError(f"report_to: {min(missing)} is not installed. Install it with pip.")
 
 
-def _check_stages(options: Options) -> None:
+def _check_stages(options: Options, beyond_the_effort: set[str]) -> None:
     stages = options.stages
     needs = {"stop-if-enough": {"probe", "tune"}, "blend": {"probe", "refit"}, "refit": {"tune"}}
     needs["keep-better"] = {"probe", "tune"}
@@ -182,6 +182,7 @@ def _check_stages(options: Options) -> None:
             raise HfVitError(f"The stage {name} needs the stage {min(lacking)}.")
     idle = {name for name in TUNING_OPTIONS if getattr(options, name) != getattr(Options, name)}
     idle |= options.trainer.keys() - {"bf16", "fp16", "use_cpu"}
+    idle &= beyond_the_effort
     if idle and "tune" not in stages:
         raise HfVitError(
             f"{min(idle)} has no effect with --effort fast, or without the stage tune."
@@ -209,8 +210,10 @@ def resolve(
     scratch = not _checked("pretrained", chosen.get("pretrained", True), bool)
     effort = chosen.get("effort", "full" if scratch else Options.effort)
     effort = _checked("effort", effort, own_types["effort"])
-    settings = _flatten(read_recipe(effort), architecture)
-    settings |= (FROM_RANDOM_WEIGHTS if scratch else {}) | chosen | {"effort": effort}
+    of_the_effort = _flatten(read_recipe(effort), architecture)
+    settings = (
+        of_the_effort | (FROM_RANDOM_WEIGHTS if scratch else {}) | chosen | {"effort": effort}
+    )
     own, trainer, config = {}, {}, {}
     config_types = _config_types(architecture)
     for name, value in settings.items():
@@ -236,5 +239,5 @@ def resolve(
     if scratch and effort != "full":
         raise HfVitError(f"--effort {effort} needs pretrained weights. Use --effort full.")
     options = Options(**own, trainer=trainer, config=config)
-    _check_stages(options)
+    _check_stages(options, {name for name in chosen if chosen[name] != of_the_effort.get(name)})
     return options

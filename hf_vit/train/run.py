@@ -18,7 +18,7 @@ from hf_vit.data.catalog import Catalog, load_catalog
 from hf_vit.data.scaling import Scaling
 from hf_vit.data.summary import describe, summarize
 from hf_vit.errors import HfVitError
-from hf_vit.features.store import plain_images, save_plain_images
+from hf_vit.features.store import checked_images, save_checked_images
 from hf_vit.train.copies import keep_copies_together
 from hf_vit.train.earlier import Earlier, take_over
 from hf_vit.train.finish import finish
@@ -108,6 +108,7 @@ def _train(source: Any, out: Path, start: Start) -> None:
         f"in {str(runtime.dtype).removeprefix('torch.')}."
     )
     likeness = keep_copies_together(job, loaded, catalog.split("train", "validation"))
+    # Drawn again, now that the near-copies are known.
     catalog.ensure_validation(options.validation_share, options.seed, earlier.seen)
     data = TrainingSet(catalog, earlier, options.balance_classes)
     run = Run(job, data, earlier, loaded, likeness)
@@ -118,8 +119,10 @@ def _train(source: Any, out: Path, start: Start) -> None:
 def _read_data(source: Any, out: Path, start: Start) -> tuple[Catalog, Earlier]:
     options: Options = start.options
     scaling = start.continued.preprocessing.scaling if start.continued else Scaling()
-    plain = plain_images(features_folder(out))
-    catalog = load_catalog(source, options, scaling, needs_labels=True, plain=plain)
+    already_checked = checked_images(features_folder(out))
+    catalog = load_catalog(
+        source, options, scaling, needs_labels=True, already_checked=already_checked
+    )
     catalog.require_labels(1 if start.continued else 2)
     if not catalog.split("train"):
         raise HfVitError(
@@ -130,8 +133,15 @@ def _read_data(source: Any, out: Path, start: Start) -> tuple[Catalog, Earlier]:
     if start.continued:
         earlier = take_over(start.continued, catalog, options.keep_classes)
         catalog.require_labels(1 if earlier.head else 2)
+        if earlier.head and "probe" not in options.stages:
+            raise HfVitError(
+                "Keeping the model's classes takes the stage probe.\n"
+                "Add it to --stages, or add --keep-classes false"
+            )
     catalog.ensure_validation(options.validation_share, options.seed, earlier.seen)
     say(describe(summarize(catalog)))
     if is_first_process():
-        save_plain_images(features_folder(out), plain & {each.digest for each in catalog.examples})
+        save_checked_images(
+            features_folder(out), already_checked & {each.digest for each in catalog.examples}
+        )
     return catalog, earlier

@@ -34,7 +34,7 @@ class Run:
     job: Job
     data: TrainingSet
     earlier: Earlier
-    start: Loaded  # the encoder that the next stage begins with, and its preprocessing
+    base: Loaded  # the encoder that the next stage begins with, and its preprocessing
     likeness: Likeness | None  # of the training and validation images; on the first process
     probed: Probed | None = None
     tuned: Trained | None = None
@@ -53,7 +53,7 @@ class Run:
         self.tuned, self.is_over = None, True
 
 
-def distil(run: Run) -> None:
+def distill_linformer(run: Run) -> None:
     """Turn the ViT into a Linformer."""
     from hf_vit.train.distill import distill, untrained_linformer
 
@@ -62,15 +62,15 @@ def distil(run: Run) -> None:
         name: options.config[name] for name in SHORTENING_FIELDS if name in options.config
     }
     torch.manual_seed(options.seed)
-    student = untrained_linformer(run.start, **shortening)
+    student = untrained_linformer(run.base, **shortening)
     steps = (
         min(DISTILL_STEPS, len(images)) if options.distill_steps is None else options.distill_steps
     )
-    run.start = distill(run.job, run.start, student, images, steps)
+    run.base = distill(run.job, run.base, student, images, steps)
 
 
 def probe(run: Run) -> None:
-    run.probed = fit_probe(run.job, run.start, run.data, run.earlier)
+    run.probed = fit_probe(run.job, run.base, run.data, run.earlier)
 
 
 def stop_if_enough(run: Run) -> None:
@@ -83,7 +83,7 @@ def stop_if_enough(run: Run) -> None:
         if 1 - accuracy > NEGLIGIBLE_ERROR_RATE:
             return
         why = f"the head is already {accuracy:.1%} right on held-out images"
-    run.keep_the_head(f"Not tuning the encoder: {why}. `--effort full` always tunes.")
+    run.keep_the_head(f"Not tuning the encoder: {why}. To tune all the same, use --effort full.")
 
 
 def tune(run: Run) -> None:
@@ -97,13 +97,13 @@ def tune(run: Run) -> None:
     from hf_vit.train.tune import tune_encoder
 
     if run.probed:
-        model = run.probed.start
+        model = run.probed.to_tune
     else:
-        classes, width = len(run.data.labels), run.start.model.config.pooled_size
+        classes, width = len(run.data.labels), run.base.model.config.pooled_size
         head = Head(torch.zeros(classes, width), torch.zeros(classes))
-        model = run.data.classifier(run.start.encoder, head)
+        model = run.data.classifier(run.base.encoder, head)
     try:
-        run.tuned = tune_encoder(run.job, model, run.start.preprocessing, run.data)
+        run.tuned = tune_encoder(run.job, model, run.base.preprocessing, run.data)
     except Diverged as error:
         if "keep-better" not in run.job.options.stages:
             raise
@@ -117,14 +117,14 @@ def tune(run: Run) -> None:
 def blend(run: Run) -> None:
     """Go part of the way back, which keeps more of what the base model knew (WiSE-FT)."""
     assert run.tuned and run.probed
-    for new, old in zip(run.tuned.model.parameters(), run.probed.start.parameters(), strict=True):
+    for new, old in zip(run.tuned.model.parameters(), run.probed.to_tune.parameters(), strict=True):
         new.detach().lerp_(old.detach(), 1 - CHANGE_KEPT)
 
 
 def refit(run: Run) -> None:
     assert run.tuned
     if run.data.validation:
-        run.tuned = refit_head(run.job, run.tuned, run.start.preprocessing, run.data)
+        run.tuned = refit_head(run.job, run.tuned, run.base.preprocessing, run.data)
 
 
 def keep_better(run: Run) -> None:
@@ -135,7 +135,8 @@ def keep_better(run: Run) -> None:
     targets = run.data.targets(run.data.validation)
     before = fit_temperature(run.probed.validation_logits, targets).loss
     after = fit_temperature(run.tuned.held_out.logits, targets).loss
-    if after < before:  # That choice, too, must not flatter the figure.
+    if after < before:
+        # This choice was made on the validation images, and must not flatter their score.
         candidates = [run.tuned.held_out.logits, run.probed.validation_logits]
         blocks = blocks_of(torch.tensor(unit_numbers(run.data.validation)))
         run.tuned.held_out.logits = cross_fitted(candidates, targets, blocks)
@@ -158,7 +159,7 @@ STAGES: dict[str, Callable[[Run], None]] = {
 
 def run_stages(run: Run) -> None:
     if run.job.options.converts:
-        distil(run)
+        distill_linformer(run)
     for name in run.job.options.stages:
         if not run.is_over:
             STAGES[name](run)

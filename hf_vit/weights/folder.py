@@ -50,7 +50,7 @@ class Contents(NamedTuple):
 
     name: str
     files: tuple[str, ...]  # all that it may write
-    # Tells that a folder with no manifest, as those of format version 1 are, has these contents.
+    # Tells that a folder with no manifest, as early ones are, has these contents.
     recognize: Callable[[Path], bool]
 
 
@@ -140,9 +140,10 @@ def check_output(out: Path, contents: Contents, overwrite: bool) -> None:
 def check_not_published(out: Path) -> None:
     """For a file or folder that shows or names the user's images."""
     folder = Path(os.path.abspath(out))
-    for each in (folder, folder.parent):
-        is_the_workplace = each != folder and each == Path.cwd()
-        if _holds_a_model(each) and not is_the_workplace:
+    for each in (folder, *folder.parents):
+        # After `train --out .` the user's own files lie beside the model, and more may join them.
+        is_the_workplace = each != folder and Path.cwd().is_relative_to(each)
+        if not is_the_workplace and _holds_a_model(each):
             raise HfVitError(
                 f"{each} is a model folder, which holds only what is safe to publish. "
                 f"Choose an --out elsewhere, such as in {run_folder(each)}."
@@ -156,6 +157,7 @@ def claimed(out: Path, overwrite: bool) -> Iterator[None]:
         yield
         return
     run = run_folder(out)
+    check_not_published(run)
     check_output(run, RUN, overwrite=True)
     run.mkdir(parents=True, exist_ok=True)
     try:
@@ -253,8 +255,9 @@ def _replace(out: Path, stage: Path, contents: Contents, names: list[str], old_c
             _keep_a_copy(file)
     # Until the end, the manifest has both the old files and the new.
     final = _json(stage / MANIFEST)
-    write_json(stage / LOCK, final | {contents.name: written | final[contents.name]})
-    (stage / LOCK).replace(out / MANIFEST)
+    interim = stage / f"{MANIFEST}.interim"
+    write_json(interim, final | {contents.name: written | final[contents.name]})
+    interim.replace(out / MANIFEST)
     # config.json goes first and comes last, so that a mixture of two models never loads.
     for name in sorted(present, key=lambda name: name != CONFIG_FILE):
         (out / name).unlink()

@@ -29,7 +29,14 @@ TINY = {
     "vt": {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1], "num_tokens": 4},
 }
 # Each architecture, and the options that change one the most.
-DESIGNS = {name: (name, {}) for name in ARCHITECTURES} | {"hybrid": ("vit", {"conv_stem": [32]})}
+_REGISTERS = {"num_register_tokens": 3, "antialias_positions": True}
+_POOLED = {"class_token": False, "attention_pool": True, "pooling": "attention"}
+DESIGNS = {name: (name, {}) for name in ARCHITECTURES} | {
+    "hybrid": ("vit", {"conv_stem": [32]}),
+    "registers": ("vit", _REGISTERS | {"pre_norm": True, "activation": "quick_gelu"}),
+    "pooled": ("vit", _POOLED | {"activation": "gelu_tanh"}),
+    "rotary": ("vit", _REGISTERS | {"positions": "rotary", "activation": "swiglu"}),
+}
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 STOCK = {

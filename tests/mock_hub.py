@@ -60,6 +60,8 @@ class Handler(BaseHTTPRequestHandler):
         if not repo:
             return self.answer({"error": "Not found"}, 404, X_Error_Code="RepoNotFound")
         files, action = repo["files"], match[3]
+        if action == "resolve" and repo.get("gated"):
+            return self.answer({"error": "Access is restricted"}, 403, X_Error_Code="GatedRepo")
         if action == "preupload":
             modes = {"uploadMode": "regular", "shouldIgnore": False}
             return self.answer(

@@ -10,7 +10,7 @@ from hf_vit import Classifier, HfVitError, finetune
 from hf_vit.data.preprocess import Preprocessing
 from hf_vit.inference.classifier import METHODS
 from hf_vit.inference.explain import attention
-from hf_vit.inference.explain.evidence import Linearized
+from hf_vit.inference.explain.linearized import Linearized
 from hf_vit.models import attend
 
 every_architecture = pytest.mark.parametrize("architecture", DESIGNS)
@@ -53,6 +53,15 @@ def test_linearized_contributions_add_up_to_the_score(architecture):
     assert (gradient * output.hidden_states[1]).sum().item() == pytest.approx(
         output.logits[0, 1].item(), abs=1e-4
     )
+
+
+@pytest.mark.parametrize("unknown", [torch.nn.Mish(), torch.nn.Sigmoid(), torch.nn.RMSNorm(16)])
+def test_an_unknown_non_linearity_is_refused(unknown, tiny):
+    classifier = Classifier.from_pretrained(tiny["vit"], dtype="float32", device="cpu")
+    classifier.model.encoder.blocks[1].norm2 = unknown
+    with pytest.raises(HfVitError, match="cannot be traced through"):
+        classifier.explain(picture())
+    assert classifier.explain(picture(), method="rollout").cells.shape == (4, 4)
 
 
 def test_rollout_is_the_product_of_the_attention_matrices():

@@ -1,3 +1,4 @@
+import html
 import os
 import re
 import shutil
@@ -166,3 +167,47 @@ for constants.HF_HUB_OFFLINE in (False, True):
     assert re.findall(r"status (\d)", done.stdout) == ["0", "1", "0", "1"]
     unknown, offline = done.stderr.splitlines()
     assert "is not on the Hub" in unknown and "cannot be reached" in offline
+
+
+def test_a_gated_model_says_so(cli, hub, tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(
+        constants,
+        "HUGGINGFACE_CO_URL_TEMPLATE",
+        hub.url + "/{repo_id}/resolve/{revision}/{filename}",
+    )
+    hub.repos["model", "lab/gated"] = {
+        "private": False,
+        "gated": True,
+        "files": {"config.json": b"{}"},
+    }
+    done = cli("convert", "lab/gated", "--out", tmp_path / "m")
+    assert done.status == 1 and "is gated" in done.err and "hf auth login" in done.err
+
+
+@pytest.mark.parametrize(
+    ("fields", "shown", "may_be_public"),
+    [
+        ("license: cc-by-nc-nd-4.0", "cc-by-nc-nd-4.0](https://huggingface.co/lab/base)", False),
+        (
+            "license: other\nlicense_name: lab-terms\nlicense_link: TERMS (1).md",
+            "lab-terms](https://huggingface.co/lab/base/blob/main/TERMS%20%281%29.md)",
+            True,
+        ),
+    ],
+)
+def test_the_bases_licence_passes_on(
+    fields, shown, may_be_public, cli, hub, tiny, colours, tmp_path
+):
+    base = shutil.copytree(tiny["vit"], tmp_path / "base")
+    (base / "README.md").write_text(f"---\nbase_model: lab/base\n{fields}\n---\n")
+    train = ("train", colours, "--model", base, "--effort", "fast", "--out")
+    assert cli(*train, tmp_path / "m").status == 0
+    card = (tmp_path / "m/README.md").read_text()
+    assert shown in html.unescape(card) and fields.splitlines()[0] in card
+    pushed = cli("push", tmp_path / "m", REPO, "--public")
+    assert (pushed.status == 0) == bool(hub.repos) == may_be_public
+    if not may_be_public:
+        assert "does not allow sharing" in pushed.err
+        assert cli(*train, tmp_path / "n", "--push", REPO, "--public").status == 1
+        assert not (tmp_path / "n").exists() and cli("push", tmp_path / "m", REPO).status == 0

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 
 import pytest
@@ -30,6 +31,9 @@ def test_stock_checkpoints_give_the_same_logits(kind, size, tmp_path):
         "google/vit-base-patch16-224",
         "google/vit-base-patch16-224-in21k",
         "facebook/dinov2-small",
+        "facebook/dinov2-base",
+        "facebook/dinov2-with-registers-small",
+        "google/siglip2-base-patch16-224",
         "microsoft/swin-tiny-patch4-window7-224",
         "timm/vit_small_patch16_224.augreg_in21k_ft_in1k",
         "timm/swin_tiny_patch4_window7_224.ms_in1k",
@@ -55,6 +59,7 @@ def test_reference_checkpoints_match_their_libraries(name, real_data):
         processor = transformers.AutoImageProcessor.from_pretrained(name)
         torch.testing.assert_close(x, processor(photos, return_tensors="pt").pixel_values)
         auto = "AutoModelForImageClassification" if "logits" in ours else "AutoModel"
+        auto = "SiglipVisionModel" if "siglip" in name else auto
         expected = getattr(transformers, auto).from_pretrained(name)(x)
     assert ours.keys() == expected.keys()
     for key in expected:
@@ -114,7 +119,7 @@ def test_a_tensor_that_does_not_fit_is_named(edit, named, tmp_path):
     ("kind", "field", "value"),
     [
         ("vit", "hidden_act", "relu"),
-        ("dinov2", "use_swiglu_ffn", True),
+        ("dinov2", "num_channels", 1),
         ("swin", "use_absolute_embeddings", True),
     ],
 )
@@ -133,11 +138,24 @@ def test_a_headless_checkpoint_converts_but_never_answers(cli, colours, tmp_path
             assert done.status == 1 and "no classification head" in done.err
 
 
-def test_pickles_and_newer_formats_are_refused(tiny, tmp_path):
+def test_a_pickle_gives_tensors_and_nothing_else(tmp_path):
+    stock = stock_checkpoint("vit", tmp_path)
+    torch.save(load_file(tmp_path / "model.safetensors"), tmp_path / "pytorch_model.bin")
+    (tmp_path / "model.safetensors").unlink()
+    assert load_model(tmp_path).model.head.weight.equal(stock.classifier.weight)
+
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    torch.save({"weight": MakesAFolder()}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(HfVitError, match="holds more than tensors"):
+        load_model(tmp_path)
+    assert not (tmp_path / "made").exists()
+
+
+def test_newer_formats_are_refused(tiny, tmp_path):
     folder = shutil.copytree(tiny["vit"], tmp_path / "model")
-    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
-    with pytest.raises(HfVitError, match="Pickled weights are never loaded"):
-        load_model(folder)
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"format_version": 99}))
     with pytest.raises(HfVitError, match=r"version 99.*Upgrade"):

@@ -51,7 +51,7 @@ class Preprocessing:
         size, resample = saved.get("size", 224), saved.get("resample", 2)
         crops = saved.get("do_center_crop", False)
         if (
-            not kind.startswith(("ViT", "Bit", "DeiT", "ConvNext"))
+            not kind.startswith(("ViT", "Bit", "DeiT", "ConvNext", "CLIP", "SiglipI", "DINOv3ViT"))
             or not saved.get("do_resize", True)
             or resample not in RESAMPLING
             or (isinstance(size, dict) and "height" not in size and not crops)
@@ -59,7 +59,7 @@ class Preprocessing:
             raise HfVitError(f"This preprocessing is not supported: {kind}, size {size}.")
         if isinstance(size, dict) and "shortest_edge" in size:
             size = size["shortest_edge"]
-        elif not (kind.startswith("Bit") and isinstance(size, int)):
+        elif not (kind.startswith(("Bit", "CLIP")) and isinstance(size, int)):
             size = _pair(size)
         mean, std = np.zeros(3), np.ones(3)
         if saved.get("do_normalize", True):

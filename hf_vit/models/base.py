@@ -13,11 +13,11 @@ from transformers.utils import can_return_tuple
 
 from .config import LAST_BLOCK, BaseConfig, Part
 from .fast import slice_size, with_stock_rounding
-from .layers import Context, Grid, Residual
+from .layers import AttentionPool, Context, Footprints, Grid, Residual
 
-# A block's number, its grid, its tokens and the patches in each (None while all have one), to
-# fewer tokens and their patches.
-Merge = Callable[[int, Grid, Tensor, Tensor | None], tuple[Tensor, Tensor | None]]
+# A block's number, its grid, its tokens and their footprints (None before any have merged), to
+# fewer tokens and their footprints.
+Merge = Callable[[int, Grid, Tensor, Footprints | None], tuple[Tensor, Footprints | None]]
 EMBEDDINGS = -1  # as `gradients_from`
 
 
@@ -75,6 +75,7 @@ class Encoder(BaseModel):
         super().__init__(config)
         self.blocks: Any = nn.ModuleList(blocks)
         self.norm = nn.LayerNorm(config.block_widths[-1], config.layer_norm_eps)
+        self.attention_pool: AttentionPool | None = None
         size = config.pooled_size
         self.pooler = nn.Linear(size, size) if config.tanh_pooler else None
 
@@ -94,6 +95,10 @@ class Encoder(BaseModel):
         """What the attention of block `index` needs besides its tokens."""
         return Context(grid)
 
+    def merged_context(self, grid: Grid, footprints: Footprints) -> Context:
+        """`context`, once tokens have merged."""
+        return Context(grid, footprints.bias)
+
     def groups(self, index: int, grid: Grid) -> Tensor:
         """A number for each token of block `index`. Only tokens with the same number meet."""
         return torch.zeros(grid.tokens, dtype=torch.long)
@@ -108,7 +113,7 @@ class Encoder(BaseModel):
         index = rest.partition(".")[0]
         if index.isdigit():
             return int(index) + 1
-        return len(self.blocks) if owner in ("norm", "pooler") else 0
+        return len(self.blocks) if owner in ("norm", "attention_pool", "pooler") else 0
 
     def encode(self, pixels: Tensor, request: Request) -> Encoded:
         """The one pass through the blocks, for [batch, channels, height, width] of any size."""
@@ -131,17 +136,19 @@ class Encoder(BaseModel):
             tokens = tokens.detach().requires_grad_()
         hidden_states, attentions = [tokens], []
         parts: dict[Part, Tensor] = {}
-        sizes = None  # [batch, tokens, 1]: the patches in each token, once any have merged
-        reads_patches = Part(LAST_BLOCK, "mean") in request.parts
+        footprints = None
+        last_parts = [part for part in request.parts if part.block == LAST_BLOCK]
+        reads_patches = any(part.pooling != "class" for part in last_parts)
         needs_all = reads_patches or request.tokens or request.attentions or request.hidden_states
         for index, (block, grid) in enumerate(zip(self.blocks, grids, strict=True)):
             if index and grid != grids[index - 1]:
                 tokens = self.regrid(index, tokens, grids[index - 1])
             if request.merge is not None:
-                tokens, sizes = request.merge(index, grid, tokens, sizes)
-            context = self.context(index, grid)
-            if sizes is not None:  # A token that stands for n patches draws attention as n would.
-                context = Context(grid, bias=sizes.log().mT[:, None])
+                tokens, footprints = request.merge(index, grid, tokens, footprints)
+            if footprints is None:
+                context = self.context(index, grid)
+            else:
+                context = self.merged_context(grid, footprints)
             class_only = index == len(grids) - 1 and not needs_all
             tokens, weights = block(tokens, context, request.attentions, class_only)
             if index == request.gradients_from:
@@ -151,17 +158,29 @@ class Encoder(BaseModel):
                 hidden_states.append(tokens)
             if wanted := [part for part in request.parts if part.block == index]:
                 normalized = F.layer_norm(tokens, tokens.shape[-1:])
-                parts.update({part: _pool(part, normalized, grid, sizes) for part in wanted})
+                for part in wanted:
+                    parts[part] = self._pool(part, normalized, grid, footprints)
         tokens = self.norm(tokens)
-        for part in request.parts:
-            if part.block == LAST_BLOCK:
-                parts[part] = _pool(part, tokens, grids[-1], sizes)
+        for part in last_parts:
+            parts[part] = self._pool(part, tokens, grids[-1], footprints)
         return Encoded(
             parts,
             tokens,
             tuple(hidden_states) if request.hidden_states else None,
             tuple(attentions) if request.attentions else None,
         )
+
+    def _pool(
+        self, part: Part, tokens: Tensor, grid: Grid, footprints: Footprints | None
+    ) -> Tensor:
+        if part.pooling == "class":
+            return grid.split(tokens).classes.float().mean(1)
+        if part.pooling == "attention":
+            assert self.attention_pool is not None
+            bias = None if footprints is None else footprints.bias.to(tokens.dtype)
+            return self.attention_pool(tokens, bias)[0].float()
+        weighted = tokens.float() if footprints is None else tokens * footprints.sizes
+        return grid.split(weighted).patches.sum(1) / grid.patches
 
     def pooled(self, encoded: Encoded) -> Tensor:
         """What the head reads: the config's read-out, side by side."""
@@ -215,13 +234,6 @@ class Encoder(BaseModel):
             hidden_states=encoded.hidden_states,
             attentions=encoded.attentions,
         )
-
-
-def _pool(part: Part, tokens: Tensor, grid: Grid, sizes: Tensor | None) -> Tensor:
-    if part.pooling == "class":
-        return grid.split(tokens).classes.float().mean(1)
-    weighted = tokens.float() if sizes is None else tokens * sizes
-    return grid.split(weighted).patches.sum(1) / grid.patches
 
 
 def _loss(logits: Tensor, labels: Tensor, problem_type: str | None) -> Tensor:

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     # `save_pretrained` copies every file named in an import, and the processor's config needs this.
     from .processor import ViTImageProcessor  # noqa: F401
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 LAST_BLOCK = -1
 
 
@@ -19,12 +19,15 @@ class Part(NamedTuple):
     """One vector that sums an image up. A head reads several side by side: its read-out."""
 
     block: int  # counted from 0, or LAST_BLOCK for the encoder's normalized output
-    pooling: str  # "class" for the class token, or "mean" for the mean patch token
+    pooling: str  # "class" token, "mean" patch token, or the output of "attention" pooling
 
 
 def read_out(pooling: str, extra_pooled_blocks: Iterable[int]) -> list[Part]:
-    blocks = (*sorted(extra_pooled_blocks), LAST_BLOCK)
-    return [Part(block, kind) for block in blocks for kind in pooling.split("+")]
+    """Attention pooling has learnt to read the last block alone, so earlier ones do without it."""
+    kinds = pooling.split("+")
+    earlier_kinds = [kind for kind in kinds if kind != "attention"] or ["mean"]
+    earlier = [Part(block, kind) for block in sorted(extra_pooled_blocks) for kind in earlier_kinds]
+    return earlier + [Part(LAST_BLOCK, kind) for kind in kinds]
 
 
 @strict
@@ -32,6 +35,7 @@ class BaseConfig(PreTrainedConfig):
     """
     Args:
         image_size: The side that learned positions are stored for. Any other size works too.
+        activation: In the MLPs. With "swiglu", `mlp_ratio` is the width of each of two halves.
         layer_scale: Starting value of a learned gain on each residual branch; None for no gain.
         drop_path_rate: Stochastic depth of the last block. It rises linearly from zero.
         pooling: What the head reads: the class token, the mean patch token, or both. Several
@@ -50,6 +54,7 @@ class BaseConfig(PreTrainedConfig):
     image_size: int = 224
     num_channels: int = 3
     mlp_ratio: float | int = 4.0
+    activation: Literal["gelu", "gelu_tanh", "quick_gelu", "swiglu"] = "gelu"
     qkv_bias: bool = True
     layer_norm_eps: float = 1e-6
     layer_scale: float | int | None = None
@@ -68,6 +73,7 @@ class BaseConfig(PreTrainedConfig):
                 f"This model has format version {self.format_version}, and this hf-vit reads up "
                 f"to version {FORMAT_VERSION}. Upgrade hf-vit."
             )
+        self.format_version = FORMAT_VERSION  # Each field added since has its old value as default.
         super().__post_init__(**kwargs)
         # transformers would write only the entry of the object being saved.
         module = type(self).__module__.rpartition(".")[2]

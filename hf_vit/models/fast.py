@@ -107,8 +107,8 @@ def slice_size(pixels: Tensor, token_values: int) -> int | None:
     return size if size < len(pixels) else None
 
 
-def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool = False) -> Tensor:
-    activation: tuple[str, list[float], str] = ("gelu", [], "none") if gelu else ("none", [], "")
+def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: str | None = None) -> Tensor:
+    activation: tuple[str, list[float], str] = ("gelu", [], gelu) if gelu else ("none", [], "")
     return private(_LINEAR)(x, weight, bias, *activation)
 
 
@@ -120,7 +120,7 @@ def _gives_a_product(kernel: Any, pack: Any) -> bool:
     try:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             expected = F.gelu(F.linear(x, weight, bias))
-            results = [_onednn(x, each, bias, gelu=True) for each in (weight, pack(weight, None))]
+            results = [_onednn(x, each, bias, "none") for each in (weight, pack(weight, None))]
         return all(torch.allclose(result, expected, atol=1e-5) for result in results)
     except Exception:
         return False
@@ -179,8 +179,8 @@ def _is_plain(layer: nn.Module) -> bool:
     return "forward" not in vars(layer) and all(each is not None and not each for each in hooks)
 
 
-def linear(layer: nn.Linear, x: Tensor, gelu: bool = False) -> Tensor:
-    """`layer(x)`, then GELU if asked, by the fastest matrix path there is."""
+def linear(layer: nn.Linear, x: Tensor, gelu: str | None = None) -> Tensor:
+    """`layer(x)` by the fastest path there is; then GELU, if its `approximate` is given."""
     if eager_cpu(x) and _has_onednn() and _is_plain(layer):
         weight, bias = layer.weight, layer.bias
         dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
@@ -191,7 +191,7 @@ def linear(layer: nn.Linear, x: Tensor, gelu: bool = False) -> Tensor:
         x = _Product.apply(x, weight, bias) if usable and dtype == torch.float32 else layer(x)
     else:
         x = layer(x)
-    return F.gelu(x) if gelu else x
+    return F.gelu(x, approximate=gelu) if gelu else x
 
 
 def _operand(layer: nn.Linear, dtype: torch.dtype) -> Tensor:

@@ -14,6 +14,8 @@ from .attend import attend, attention_scores
 from .config import BaseConfig, PatchConfig
 from .fast import linear
 
+QUICK_GELU_SLOPE = 1.702  # x × sigmoid(1.702 x) is close to GELU
+
 
 class Tokens(NamedTuple):
     """Each is [batch, count, width]."""
@@ -68,12 +70,33 @@ class Context:
 C = TypeVar("C", bound=Context)
 
 
-def resize_cells(values: Tensor, source: Grid, target: Grid, mode: str) -> Tensor:
+class Footprints(NamedTuple):
+    """The patches that each token stands for, once some have merged."""
+
+    sizes: Tensor  # [batch, tokens, 1]: how many
+    centres: Tensor  # [batch, tokens, 2]: the mean of their `cell_centres`
+
+    @property
+    def bias(self) -> Tensor:
+        """On the scores, so that a token of n patches draws attention as n would."""
+        return self.sizes.log().mT[:, None]
+
+
+def cell_centres(grid: Grid, device: torch.device) -> Tensor:
+    """[tokens, 2]: y and x from -1 to 1. Tokens with no place lie at 0."""
+    ys, xs = (2 * ((torch.arange(n, device=device) + 0.5) / n) - 1 for n in grid.shape)
+    centres = torch.stack(torch.meshgrid(ys, xs, indexing="ij"), dim=-1).flatten(0, 1)
+    return F.pad(centres, (0, 0, grid.prefix, 0))
+
+
+def resize_cells(
+    values: Tensor, source: Grid, target: Grid, mode: str, antialias: bool = False
+) -> Tensor:
     """Resample [..., tokens] from one grid to another. Prefix tokens stay as they are."""
     if source.shape == target.shape:
         return values
     cells = values[..., source.prefix :].reshape(1, -1, *source.shape)
-    cells = F.interpolate(cells.float(), target.shape, mode=mode)
+    cells = F.interpolate(cells.float(), target.shape, mode=mode, antialias=antialias)
     cells = cells.reshape(*values.shape[:-1], -1).to(values.dtype)
     return torch.cat([values[..., : source.prefix], cells], dim=-1)
 
@@ -105,8 +128,9 @@ class PatchEmbedding(nn.Module):
 class Attention(nn.Module, Generic[C]):
     """Every token attends to every token.
 
-    Subclasses change `keys` (what is attended to) or `forward` (how tokens are grouped). Their
-    `context` is what the encoder's `context` method worked out for this block and image size.
+    Subclasses change `positioned`, `keys` (what is attended to) or `forward` (how tokens are
+    grouped). Their `context` is what the encoder's `context` method worked out for this block and
+    image size.
     """
 
     def __init__(self, config: BaseConfig, width: int, heads: int) -> None:
@@ -117,6 +141,10 @@ class Attention(nn.Module, Generic[C]):
         self.dropout = config.attention_dropout
         self.qkv = nn.Linear(width, 3 * width, bias=config.qkv_bias)
         self.proj = nn.Linear(width, width)
+
+    def positioned(self, x: Tensor, context: C) -> Tensor:
+        """Queries or keys, marked with their places."""
+        return x
 
     def keys(self, key: Tensor, value: Tensor, context: C) -> tuple[Tensor, Tensor, Tensor | None]:
         """The keys and values to attend to, and a bias on the scores."""
@@ -135,6 +163,7 @@ class Attention(nn.Module, Generic[C]):
         qkv = linear(self.qkv, x).unflatten(-1, (3, self.heads, -1))
         # Each is [batch, heads, tokens, width of a head].
         query, key, value = (part.transpose(1, 2) for part in qkv.unbind(2))
+        query, key = self.positioned(query, context), self.positioned(key, context)
         if class_only:
             query = query[:, :, : context.grid.class_tokens]
         key, value, bias = self.keys(key, value, context)
@@ -152,11 +181,42 @@ class Attention(nn.Module, Generic[C]):
 class Mlp(nn.Module):
     def __init__(self, config: BaseConfig, width: int) -> None:
         super().__init__()
-        self.fc1 = nn.Linear(width, round(width * config.mlp_ratio))
-        self.fc2 = nn.Linear(self.fc1.out_features, width)
+        self.activation, hidden = config.activation, round(width * config.mlp_ratio)
+        self.fc1 = nn.Linear(width, 2 * hidden if self.activation == "swiglu" else hidden)
+        self.fc2 = nn.Linear(hidden, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        return linear(self.fc2, linear(self.fc1, x, gelu=True))
+        if self.activation == "swiglu":
+            gate, value = linear(self.fc1, x).chunk(2, dim=-1)
+            x = F.silu(gate) * value
+        elif self.activation == "quick_gelu":
+            x = F.silu(QUICK_GELU_SLOPE * linear(self.fc1, x)) / QUICK_GELU_SLOPE
+        else:
+            x = linear(self.fc1, x, gelu="tanh" if self.activation == "gelu_tanh" else "none")
+        return linear(self.fc2, x)
+
+
+class AttentionPool(nn.Module):
+    """One learned query sums the tokens up, as in SigLIP."""
+
+    def __init__(self, config: BaseConfig, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.latent = nn.Parameter(torch.empty(1, 1, width))
+        self.q = nn.Linear(width, width)
+        self.kv = nn.Linear(width, 2 * width)
+        self.proj = nn.Linear(width, width)
+        self.norm = layer_norm(config, width)
+        self.mlp = Mlp(config, width)
+
+    def forward(self, tokens: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The summary [batch, width], and the weights [batch, heads, 1, tokens]."""
+        query = self.q(self.latent).unflatten(-1, (self.heads, -1)).transpose(1, 2)
+        kv = linear(self.kv, tokens).unflatten(-1, (2, self.heads, -1))
+        key, value = (part.transpose(1, 2) for part in kv.unbind(2))
+        weights = attention_scores(query, key, bias).softmax(-1)
+        x = linear(self.proj, (weights @ value).flatten(1))
+        return x + self.mlp(self.norm(x)), weights
 
 
 class Residual(nn.Module):

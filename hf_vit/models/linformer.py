@@ -56,18 +56,18 @@ class SequenceProjection(nn.Module):
         self.bias = nn.Parameter(torch.empty(config.num_attention_heads, config.k))
 
     def pooling_start(self) -> tuple[Tensor, Tensor]:
-        """Weights that keep the class token and average neighbouring patches, and their bias.
+        """Weights that keep the prefix tokens and average neighbouring patches, and their bias.
 
         A mean of n patches stands for n keys, hence a bias of log n.
         """
-        k, rows = self.bias.shape[1], self.grid.rows
+        k, rows, prefix = self.bias.shape[1], self.grid.rows, self.grid.prefix
         weight = torch.randn(k, self.grid.tokens) / self.grid.tokens
         bias = torch.zeros(k)
-        if side := min(math.isqrt(k - 1), rows):
+        if side := min(math.isqrt(max(0, k - prefix)), rows):
             # Bands never overlap. The wider ones lie at the edges, away from most subjects.
             wide = [min(2 * n, 2 * (side - n) - 1) < rows % side for n in range(side)]
             bands = torch.block_diag(*(torch.ones(1, rows // side + extra) for extra in wide))
-            members = torch.block_diag(torch.ones(1, 1), torch.kron(bands, bands))
+            members = torch.block_diag(torch.eye(prefix), torch.kron(bands, bands))
             weight[: len(members)] = members / members.sum(1, keepdim=True)
             bias[: len(members)] = members.sum(1).log()
         return weight, bias

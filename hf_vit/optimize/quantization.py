@@ -56,7 +56,8 @@ def choose_quantization(encoder: Encoder, batches: list[Tensor]) -> dict[str, Te
         encoder(batch)
     for hook in hooks:
         hook.remove()
-    chosen, after_gelu = {}, {each.fc2 for each in encoder.modules() if isinstance(each, Mlp)}
+    mlps = [each for each in encoder.modules() if isinstance(each, Mlp)]
+    chosen, after_gelu = {}, {mlp.fc2 for mlp in mlps if mlp.activation != "swiglu"}
     for name, layer in layers.items():
         lows, highs, rows = map(torch.cat, zip(*seen[layer], strict=True))
         rows = rows[:: -(-len(rows) // 256)]

@@ -35,10 +35,15 @@ def untrained_linformer(teacher: Loaded, **shortening: Any) -> Loaded:
     config, encoder = teacher.model.config, teacher.encoder
     if type(config) is not HFViTConfig:
         raise HfVitError("Only a ViT can be turned into a Linformer.")
+    if config.positions == "rotary":
+        raise HfVitError(
+            "A ViT with rotary positions, such as DINOv3, cannot become a Linformer: keys that are "
+            "turned by their places cannot be pooled. Start from another ViT."
+        )
     side = min(teacher.preprocessing.size)
     grid = config.grid(side, side)
-    bands = math.isqrt(max(0, grid.tokens // 3 - 1))
-    fields = config.to_dict() | {"image_size": side, "k": 1 + max(1, bands) ** 2}
+    bands = math.isqrt(max(0, grid.tokens // 3 - grid.prefix))
+    fields = config.to_dict() | {"image_size": side, "k": grid.prefix + max(1, bands) ** 2}
     del fields["model_type"], fields["stock_rounding"]
     config = HFLinformerConfig.from_dict(fields | shortening)
     if config.k < 1:
@@ -81,7 +86,11 @@ class Imitation:
         pairs = list(zip(got.hidden_states, wanted.hidden_states, strict=True))[2::2]
         blocks = sum(distance(*pair).mean() for pair in pairs) / max(1, len(pairs))
         last = distance(got.last_hidden_state, wanted.last_hidden_state)
-        return blocks + last.mean() + last[:, 0].mean(), got.pooler_output
+        if self.teacher.config.class_token:
+            summary = last[:, 0]
+        else:
+            summary = distance(got.pooler_output, wanted.pooler_output)
+        return blocks + last.mean() + summary.mean(), got.pooler_output
 
 
 def distill(

@@ -40,7 +40,7 @@ def candidate_read_outs(encoder: Encoder) -> list[ReadOut]:
     """
     depth = len(encoder.blocks)
     every_sixth = sorted({depth * sixth // 6 - 1 for sixth in range(1, 6)} - {-1})
-    poolings = [each for each in encoder.config.poolings if "class" in each] or ["mean"]
+    poolings = [each for each in encoder.config.poolings if each != "mean"] or ["mean"]
     candidates = [ReadOut(pooling, []) for pooling in poolings]
     for blocks in (every_sixth[-2:], every_sixth):
         if blocks and ReadOut(poolings[-1], blocks) not in candidates:

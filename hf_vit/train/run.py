@@ -65,7 +65,10 @@ def finetune(
     with claimed(out, overwrite), quiet_libraries(), _own_random_state():
         destination = _checked_destination(push, public, out)
         with reporting(progress, cancel):
-            _train(data, out, starting_point(recipe, settings, options))
+            start = starting_point(recipe, settings, options)
+            if destination and public:
+                start.loaded.licence.check_public()
+            _train(data, out, start)
         if destination and is_first_process():
             say(f"Pushed to {destination.push(out)['model']}")
     return out

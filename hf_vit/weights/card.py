@@ -40,7 +40,7 @@ def model_card(loaded: Loaded, metrics: dict[str, Any] | None) -> str:
         library_name="transformers",
         pipeline_tag=task,
         base_model=loaded.base_model,
-        license=loaded.license,
+        **loaded.licence._asdict(),
         tags=["hf-vit", "vision"],
         model_name=title,
         eval_results=results or None,
@@ -73,6 +73,10 @@ def model_card(loaded: Loaded, metrics: dict[str, Any] | None) -> str:
     if training := metrics.get("training"):
         rows = {key.replace("_", " ").capitalize(): as_text(v) for key, v in training.items()}
         parts += ["## Training", _table("Setting", rows)]
+    if name := loaded.licence.name:
+        address = loaded.licence.address(loaded.base_model)
+        shown = f"[{as_text(name)}]({address})" if address else as_text(name)
+        parts += ["## Licence", f"The base model's licence applies: {shown}."]
     return "\n\n".join(parts) + "\n"
 
 

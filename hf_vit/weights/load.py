@@ -1,13 +1,15 @@
 """MODEL, whether a folder or a Hub id, ours or another library's, as one of our models.
 
-Only JSON and safetensors are read: no code that comes with a checkpoint runs, and no pickle opens.
+No code that comes with a checkpoint runs: only JSON and tensors are read.
 """
 
 import hashlib
+import itertools
 import json
 import os
+import pickle
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +17,9 @@ import torch
 import xxhash
 import yaml
 from huggingface_hub import metadata_load, snapshot_download
-from huggingface_hub.errors import HfHubHTTPError, StrictDataclassError
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, StrictDataclassError
 from huggingface_hub.utils import httpx, tqdm
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file
 from torch import Tensor
 
 from hf_vit.data.names import is_hub_id
@@ -27,7 +28,8 @@ from hf_vit.errors import HfVitError
 from hf_vit.models import ARCHITECTURES
 from hf_vit.models.base import Encoder, ImageClassifier
 from hf_vit.models.config import BaseConfig
-from hf_vit.weights import foreign
+from hf_vit.weights import sources
+from hf_vit.weights.licence import HUB, Licence
 
 DEFAULT_BASES = {
     "vit": "facebook/dinov2-small",
@@ -38,6 +40,8 @@ DEFAULT_BASES = {
 CLASSIFIERS = {kind.config_class.model_type: kind for kind in ARCHITECTURES.values()}
 PROCESSOR_FILE = "preprocessor_config.json"
 OPTIMIZED_FILES = ("optimized.json", "optimized.safetensors")
+WEIGHTS_FILE, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+TORCH_WEIGHTS_FILE = "pytorch_model.bin"
 STATISTICS_FILE = "statistics.safetensors"
 NETWORK_ERRORS = (OSError, HfHubHTTPError, httpx.HTTPError)
 
@@ -49,7 +53,7 @@ class Loaded:
     model: ImageClassifier | Encoder
     preprocessing: Preprocessing
     base_model: str | None = None  # a Hub id, never a local path
-    license: str | None = None
+    licence: Licence = field(default_factory=Licence)
     folder: Path | None = None
     is_ours: bool = False  # whether the folder is in our format
 
@@ -79,15 +83,22 @@ def locate(name: str | os.PathLike) -> Path:
         return Path(name).expanduser()
     if not is_hub_id(name):
         raise HfVitError(f"{name} is not a model folder, nor a Hub id such as owner/name.")
+
+    def download(*patterns: str) -> Path:
+        options: dict[str, Any] = {"ignore_patterns": "*/*", "tqdm_class": _Patient}
+        return Path(snapshot_download(str(name), allow_patterns=list(patterns), **options))
+
     try:
-        wanted = ["*.json", "model*.safetensors", "README.md", *OPTIMIZED_FILES, STATISTICS_FILE]
-        return Path(
-            snapshot_download(
-                str(name), allow_patterns=wanted, ignore_patterns="*/*", tqdm_class=_Patient
-            )
-        )
+        companions = ("README.md", *OPTIMIZED_FILES, STATISTICS_FILE)
+        folder = download("*.json", "model*.safetensors", *companions)
+        return folder if any(folder.glob("model*.safetensors")) else download(TORCH_WEIGHTS_FILE)
     except NETWORK_ERRORS as error:
         # The client reports some refusals as a miss in its cache, caused by the refusal.
+        if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
+            raise HfVitError(
+                f"{name} is gated: its authors must grant you access.\n"
+                f"Ask for it at {HUB}/{name}, then run `hf auth login`."
+            ) from None
         response = getattr(error, "response", getattr(error.__cause__, "response", None))
         if response is not None and response.status_code in (401, 403, 404):
             why = "is not on the Hub. Check the name, or run `hf auth login` if it is private"
@@ -111,7 +122,8 @@ def load_model(name: str | os.PathLike) -> Loaded:
     with suppress(OSError, ValueError, yaml.YAMLError):  # A card only gives credit.
         card = metadata_load(readme) or {}
     base = card.get("base_model") if Path(name).expanduser().is_dir() else str(name)
-    loaded.base_model, loaded.license = base if is_hub_id(base) else None, card.get("license")
+    loaded.base_model = base if is_hub_id(base) else None
+    loaded.licence = Licence.from_card(card, loaded.base_model)
     return loaded
 
 
@@ -127,13 +139,30 @@ def read_json(file: Path) -> dict[str, Any]:
     return content
 
 
-def read_tensors(file: Path) -> dict[str, Tensor]:
-    if not file.exists():
-        raise HfVitError(f"there is no {file.name}. Pickled weights are never loaded.")
+def _read_safetensors(file: Path) -> dict[str, Tensor]:
     try:
-        tensors = load_file(file)
+        with safe_open(file, "pt") as stored:
+            names = itertools.filterfalse(sources.IGNORED.search, stored.keys())
+            return {name: stored.get_tensor(name) for name in names}
     except SafetensorError as error:
         raise HfVitError(f"{file.name} is damaged or cut short ({error}). Copy it again.") from None
+
+
+def _read_pickle(file: Path) -> dict[str, Tensor]:
+    """Several pathology models have no other form. `weights_only` builds tensors and no more."""
+    try:
+        stored = torch.load(file, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError):
+        stored = None
+    if not isinstance(stored, dict) or not all(isinstance(t, Tensor) for t in stored.values()):
+        raise HfVitError(f"{file.name} is damaged, or holds more than tensors, so it is not read.")
+    return {name: tensor for name, tensor in stored.items() if not sources.IGNORED.search(name)}
+
+
+def read_tensors(file: Path) -> dict[str, Tensor]:
+    if not file.exists():
+        raise HfVitError(f"there is no {file.name}, so it is not a whole model.")
+    tensors = _read_pickle(file) if file.name == TORCH_WEIGHTS_FILE else _read_safetensors(file)
     for name, tensor in tensors.items():
         # The sum is quick, and is finite unless a value is not or the sum itself overflows.
         if (
@@ -146,9 +175,11 @@ def read_tensors(file: Path) -> dict[str, Tensor]:
 
 
 def _tensors(folder: Path) -> dict[str, Tensor]:
-    index = folder / "model.safetensors.index.json"
-    whole = (folder / "model.safetensors").exists() or not index.exists()
-    files = {"model.safetensors"} if whole else set(read_json(index)["weight_map"].values())
+    forms = (WEIGHTS_FILE, WEIGHTS_INDEX, TORCH_WEIGHTS_FILE)
+    form = next((name for name in forms if (folder / name).exists()), WEIGHTS_FILE)
+    files = (
+        set(read_json(folder / form)["weight_map"].values()) if form == WEIGHTS_INDEX else {form}
+    )
     tensors = {}
     for file in (folder / os.path.basename(name) for name in files):
         tensors.update(read_tensors(file))
@@ -161,7 +192,7 @@ def _read(folder: Path) -> Loaded:
         config, tensors = ours.config_class.from_dict(saved), _tensors(folder)
         tensors = {name.removeprefix("encoder."): tensor for name, tensor in tensors.items()}
     else:
-        config, tensors, preprocessing = foreign.convert(saved, _tensors(folder))
+        config, tensors, preprocessing = sources.convert(saved, _tensors(folder))
     preprocessing = preprocessing or Preprocessing.from_processor(
         read_json(folder / PROCESSOR_FILE)
     )

@@ -111,6 +111,8 @@ class Destination:
     def push(self, model: str | os.PathLike) -> dict[str, str]:
         """Returns each repository's address."""
         loaded, links = load_model(model), dict[str, str]()
+        if self.public:
+            loaded.licence.check_public()
         if self.space:
             loaded.require_head()
         with tempfile.TemporaryDirectory() as temporary:

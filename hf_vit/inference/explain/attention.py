@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hf_vit.errors import HfVitError
 from hf_vit.models.base import Encoder, ImageClassifier
+from hf_vit.models.config import LAST_BLOCK, read_out
 from hf_vit.models.layers import Grid
 
 # One image's logits, and a value for each token of a grid.
@@ -24,13 +25,18 @@ def spread(values: Tensor, coarse: Grid, fine: Grid) -> Tensor:
     return torch.cat([values[: coarse.prefix], cells[: fine.rows, : fine.columns].flatten()])
 
 
-def _read_by_head(encoder: Encoder, grid: Grid) -> Tensor:
-    """Each token's share in the pooled output."""
-    parts = encoder.config.pooling.split("+")
+def _read_by_head(encoder: Encoder, output: Any, block: int, grid: Grid) -> Tensor:
+    """Each token's share in what the head reads of this block, or would read."""
+    is_last = block == len(encoder.blocks) - 1
+    parts = read_out(encoder.config.pooling, [block])
+    kinds = [part.pooling for part in parts if part.block == (LAST_BLOCK if is_last else block)]
     share = torch.zeros(grid.tokens, device=encoder.device)
-    share[grid.prefix :] = ("mean" in parts) / grid.patches
-    share[: grid.class_tokens] = ("class" in parts) / max(1, grid.class_tokens)
-    return share / len(parts)
+    share[grid.prefix :] = ("mean" in kinds) / grid.patches
+    share[: grid.class_tokens] = ("class" in kinds) / max(1, grid.class_tokens)
+    if "attention" in kinds and encoder.attention_pool:
+        _, weights = encoder.attention_pool(encoder.norm(output.hidden_states[-1]))
+        share += weights.float().mean((0, 1, 2))
+    return share / len(kinds)
 
 
 def _sources(encoder: Encoder, output: Any, index: int, grid: Grid, share: Tensor) -> Tensor:
@@ -41,12 +47,13 @@ def _sources(encoder: Encoder, output: Any, index: int, grid: Grid, share: Tenso
 @torch.no_grad()
 def rollout(model: ImageClassifier, pixels: Tensor) -> TokenMap:
     """Abnar and Zuidema's rollout (arXiv 2005.00928), followed back from the head as one vector."""
-    encoder, output = model.encoder, model(pixels, output_attentions=True)
+    encoder = model.encoder
+    output = model(pixels, output_attentions=True, output_hidden_states=True)
     grids = encoder.grids(*pixels.shape[-2:])
-    share = _read_by_head(encoder, grids[-1])
+    share = _read_by_head(encoder, output, len(grids) - 1, grids[-1])
     for index, grid in reversed(list(enumerate(grids))):
         if index in model.config.extra_pooled_blocks:
-            share = share + _read_by_head(encoder, grid)
+            share = share + _read_by_head(encoder, output, index, grid)
         # Half goes through attention and half along the residual connection.
         share = (share + _sources(encoder, output, index, grid, share).mean(0)) / 2
         share = spread(share, grid, grids[max(0, index - 1)])
@@ -70,12 +77,12 @@ def one_block(
     grid, heads = grids[block], encoder.blocks[block].attn.heads
     if head is not None and not 0 <= head < heads:
         raise HfVitError(f"There is no head {head}: block {block} has 0 to {heads - 1}.")
-    share = _read_by_head(encoder, grid)
+    output = model(pixels, output_attentions=True, output_hidden_states=True)
+    share = _read_by_head(encoder, output, block, grid)
     if place is not None:
         row = min(int(place[1] * height / grid.cell), grid.rows - 1)
         column = min(int(place[0] * width / grid.cell), grid.columns - 1)
         token = torch.tensor(grid.prefix + row * grid.columns + column, device=pixels.device)
         share = F.one_hot(token, grid.tokens).float()
-    output = model(pixels, output_attentions=True)
     by_head = _sources(encoder, output, block, grid, share)
     return output.logits[0], by_head.mean(0) if head is None else by_head[head], grid

@@ -1,77 +1,21 @@
 """Evidence for a class: each token's contribution to its score, summed over the blocks.
 
-A plain gradient is distorted wherever a token scales itself: in attention weights, in LayerNorm's
-divisor and in GELU's gate. With those held constant the network is linear for this image, and
-gradient × activation divides the score among the tokens (after LibraGrad, arXiv 2411.16760).
+With the network made linear for this image, gradient × activation divides the score among the
+tokens.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from hf_vit.heads.task import task_of
 from hf_vit.inference.explain.attention import TokenMap, spread
-from hf_vit.models.attend import sliced_attention
+from hf_vit.inference.explain.linearized import Linearized
 from hf_vit.models.base import EMBEDDINGS, Encoder, ImageClassifier
 
 # A block counts in full from two thirds of the way up.
 FADE_IN = 1.5
-
-
-def _layer_norm(
-    x: Tensor,
-    shape: Any,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    eps: float = 1e-5,
-) -> Tensor:
-    return _FixedDivisor.apply(x, weight, bias, eps)
-
-
-class _FixedDivisor(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
-    ) -> Tensor:
-        normed, _, inverse_spread = torch.native_layer_norm(x, x.shape[-1:], weight, bias, eps)
-        ctx.save_for_backward(inverse_spread.to(x.dtype), weight)
-        return normed
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        inverse_spread, weight = ctx.saved_tensors
-        grad = grad * inverse_spread if weight is None else (grad * weight).mul_(inverse_spread)
-        return grad.sub_(grad.mean(-1, keepdim=True)), None, None, None
-
-
-def _gelu(x: Tensor) -> Tensor:
-    return x * (x.detach() * 0.5**0.5).erf_().add_(1).mul_(0.5)
-
-
-def _fixed_weights(attention: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda query, key, *rest: attention(query.detach(), key.detach(), *rest)
-
-
-_LINEARIZED: dict[Any, Callable[..., Tensor]] = {
-    F.layer_norm: _layer_norm,
-    F.gelu: _gelu,
-    F.scaled_dot_product_attention: _fixed_weights(F.scaled_dot_product_attention),
-    sliced_attention: _fixed_weights(sliced_attention),
-    Tensor.softmax: lambda scores, dim: scores.detach().softmax(dim),
-}
-
-
-class Linearized(TorchFunctionMode):
-    """Swaps those functions in the current thread alone, and leaves the model untouched."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _LINEARIZED and args[0].requires_grad:
-            func = _LINEARIZED[func]
-        return func(*args, **(kwargs or {}))
 
 
 def _first_block(encoder: Encoder) -> int:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hf_vit.models.layers import Block, Grid
+from hf_vit.models.layers import Block, Footprints, Grid, cell_centres
 
 
 @dataclass
@@ -18,17 +18,18 @@ class Merging:
     blocks: Sequence[Block]
 
     def __call__(
-        self, index: int, grid: Grid, tokens: Tensor, sizes: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        """`sizes` [batch, tokens, 1] counts the patches in each token, once any have merged."""
+        self, index: int, grid: Grid, tokens: Tensor, footprints: Footprints | None
+    ) -> tuple[Tensor, Footprints | None]:
         batch, count = tokens.shape[:2]
         # Every second patch token may merge into one of the others. No other token ever does.
         first_target, first_source = grid.prefix, grid.prefix + 1
         leaving = min(int(self.share * count), (count - grid.prefix) // 2)
         merging_blocks = {len(self.blocks) * n // 12 for n in (3, 5, 7, 9)} - {0}
         if not leaving or index not in merging_blocks:
-            return tokens, sizes
-        sizes = tokens.new_ones(batch, count, 1, dtype=torch.float32) if sizes is None else sizes
+            return tokens, footprints
+        sizes, centres = footprints or Footprints(
+            tokens.new_ones(batch, count, 1, dtype=torch.float32), cell_centres(grid, tokens.device)
+        )
         directions = F.normalize(self.blocks[index].norm1(tokens), dim=-1)
         sources, targets = directions[:, first_source::2], directions[:, first_target::2]
         likeness, partner = (sources @ targets.mT).float().max(-1)
@@ -45,4 +46,5 @@ class Merging:
             return sums.index_add_(0, rows, values.flatten(0, 1)).unflatten(0, (batch, -1))
 
         merged_sizes = total(sizes)
-        return total(tokens * sizes).div_(merged_sizes).to(tokens.dtype), merged_sizes
+        merged, centres = (total(each * sizes).div_(merged_sizes) for each in (tokens, centres))
+        return merged.to(tokens.dtype), Footprints(merged_sizes, centres)

@@ -31,14 +31,11 @@ MOST_DRAWS, FEWEST_DRAWS_A_CLASS = 20_000, 8
 
 @dataclass
 class Continuation(Selection):
-    earlier: Head | None = None  # with a row of zeros for each new class
     drawn: int = 0  # rows that follow those of the real images
 
     def fit(self, used: Tensor | None = None, steps: int = FULL_STEPS) -> Head:
-        assert self.earlier is not None
         used = None if used is None else F.pad(used, (0, self.drawn), value=True)
-        correction = super().fit(used, steps)
-        return Head(self.earlier.weight + correction.weight, self.earlier.bias + correction.bias)
+        return super().fit(used, steps)
 
     def _cross_fitted_logits(self, folds: Tensor, units: Tensor) -> Tensor:
         return self.logits  # Nothing was chosen on them.
@@ -65,16 +62,15 @@ def continue_probe(
     drawn = len(real) - len(folds)
     with progress("Fitting the head", unit="step") as bar:
         probe = LogisticProbe(real, targets, device, bar.update)
-        probe.offsets = padded(real)
+        probe.start_from(padded, real)
         is_stiff = is_earlier & (counts < FEWEST_IMAGES_TO_RELEARN)
         probe.stiffness = torch.where(is_stiff, STIFFNESS, 1.0)[:, None]
-        nothing = torch.zeros(0, dtype=torch.long)
-        found = Selection(0, probe, STRENGTH, nothing, torch.zeros(0, targets.classes))
+        found = Selection.unchecked(probe, STRENGTH)
         if (folds >= 0).any():
             found = cross_validate(probe, [STRENGTH], F.pad(folds, (0, drawn), value=-1))
     # The earlier head's calibration stands: these images are too unlike its own mix to better it.
     found = replace(found, logits=found.logits / found.factor, factor=1.0)
-    return Continuation(**vars(found), earlier=padded, drawn=drawn)
+    return Continuation(**vars(found), drawn=drawn)
 
 
 def _with_earlier_classes(

@@ -101,9 +101,19 @@ class LinearProbe(ABC):
 class LogisticProbe(LinearProbe):
     strengths = (1e-3, 1e-4, 1e-5, 1e-6)  # L2 penalties
 
-    # Logits that the fit is added to, [images, classes], and a factor on each class's penalty.
-    offsets: Tensor | None = None
-    stiffness: Tensor | float = 1.0
+    prior: Head | None = None  # which the fit corrects
+    offsets: Tensor | None = None  # its logits [images, classes]
+    stiffness: Tensor | float = 1.0  # a factor on each class's penalty
+
+    def start_from(self, prior: Head, features: Matrix) -> None:
+        """The penalty then pulls towards this head, in place of zero."""
+        self.prior, self.offsets = prior, prior(features)
+
+    def head(self, weights: Tensor) -> Head:
+        fitted = super().head(weights)
+        if self.prior is None:
+            return fitted
+        return Head(self.prior.weight + fitted.weight, self.prior.bias + fitted.bias)
 
     def only(self, rows: Tensor) -> Self:
         part = super().only(rows)

@@ -52,6 +52,12 @@ class Selection:
     start: Tensor | None = None  # the folds' mean weights
     candidate_logits: list[Tensor] = field(default_factory=list)  # every candidate's logits
 
+    @classmethod
+    def unchecked(cls, probe: LinearProbe, strength: float) -> "Selection":
+        """Where no image can be held out."""
+        no_rows, no_logits = torch.zeros(0, dtype=torch.long), torch.zeros(0, probe.targets.classes)
+        return cls(0, probe, strength, no_rows, no_logits)
+
     def fit(self, used: Tensor | None = None, steps: int = FULL_STEPS) -> Head:
         """The calibrated head, on all rows or on those marked as `used`."""
         # Rows that are left out must not linger in the starting point either.
@@ -121,8 +127,7 @@ def select_probe(
             return kind(features, own, device, bar.update)
 
         if not (folds >= 0).any():  # a single image or group in each class
-            probe, nothing = new_probe(candidates[0], targets), torch.zeros(0, dtype=torch.long)
-            return Selection(0, probe, kind.strengths[1], nothing, torch.zeros(0, classes))
+            return Selection.unchecked(new_probe(candidates[0], targets), kind.strengths[1])
         read_outs = dict(enumerate(candidates))
         strengths: Sequence[float] = kind.strengths
         if (sample := _few_classes(targets, folds)) is not None:

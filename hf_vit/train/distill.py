@@ -18,6 +18,7 @@ from hf_vit.errors import HfVitError
 from hf_vit.models.base import Encoder, ImageClassifier
 from hf_vit.models.linformer import HFLinformerConfig, SequenceProjection
 from hf_vit.models.vit import HFViTConfig
+from hf_vit.train.clock import Clock
 from hf_vit.train.job import Job, join_processes
 from hf_vit.train.options import Options
 from hf_vit.train.trainer import ImageTrainer, training_arguments
@@ -120,6 +121,8 @@ def distill(
         lambda name: PROJECTION_RATE if "projections." in name else 1,
         images,
         [],
+        # The teacher sees the same picture, so no flip can make a label wrong.
+        flips="mirror" if job.options.flips == "auto" else job.options.flips,
         model=encoder,
         args=arguments,
     )
@@ -149,7 +152,8 @@ def _convert(model: str, data: Any, out: Path, steps: int | None, k: int | None)
     images = [each for each in catalog.examples + catalog.unlabelled if each.split != "test"]
     if not images:
         raise HfVitError(f"{data} has no images to distil on, outside a test split.")
-    job = Job.begin(options, *join_processes(options), out, student, images)
+    job = Job(options, *join_processes(options), out, Clock(None))
+    job.begin(student, images)
     student = distill(job, teacher, student, images, steps)
     job.processes.wait_for_everyone()
     if job.processes.is_main_process:

@@ -18,6 +18,7 @@ from hf_vit.data.parallel import core_count
 from hf_vit.errors import HfVitError
 from hf_vit.features.runtime import Runtime, choose_device
 from hf_vit.features.store import FeatureStore
+from hf_vit.train.clock import Clock
 from hf_vit.train.options import Options
 from hf_vit.weights.folder import features_folder, work_folder
 from hf_vit.weights.load import Loaded, weights_digest
@@ -60,26 +61,18 @@ class Job:
     processes: PartialState
     runtime: Runtime
     out: Path
-    work: Path  # the checkpoints of this very data and these very options
+    clock: Clock
+    work: Path = field(init=False)  # the checkpoints of this very data and these very options
     stores: dict[Path, FeatureStore] = field(default_factory=dict)  # those that it has used
 
     @property
     def features_folder(self) -> Path:
         return features_folder(self.out)
 
-    @classmethod
-    def begin(
-        cls,
-        options: Options,
-        processes: PartialState,
-        runtime: Runtime,
-        out: Path,
-        start: Loaded,
-        examples: Iterable[Example],
-    ) -> "Job":
-        setting = (processes.num_processes, runtime.device.type, runtime.dtype)
-        work = work_folder(out, _fingerprint(options, start, examples, setting))
-        return cls(options, processes, runtime, out, work)
+    def begin(self, base: Loaded, examples: Iterable[Example]) -> None:
+        """Finds the work of an earlier try, or makes room for new."""
+        setting = (self.processes.num_processes, self.runtime.device.type, self.runtime.dtype)
+        self.work = work_folder(self.out, _fingerprint(self.options, base, examples, setting))
 
     def on_first(self, function: Callable[[], T]) -> T:
         """Run on the first process alone, and give every process the result."""
@@ -87,10 +80,10 @@ class Job:
         return broadcast_object_list([result])[0] if self.processes.num_processes > 1 else result  # type: ignore[return-value]
 
 
-def _fingerprint(options: Options, start: Loaded, examples: Iterable[Example], setting: Any) -> str:
+def _fingerprint(options: Options, base: Loaded, examples: Iterable[Example], setting: Any) -> str:
     """Differs whenever anything differs that a checkpoint depends on."""
-    model = [start.model.config.to_dict(), weights_digest(start.model)]
-    facts = [asdict(options), model, asdict(start.preprocessing), setting]
+    model = [base.model.config.to_dict(), weights_digest(base.model)]
+    facts = [asdict(options), model, asdict(base.preprocessing), setting]
     digest = hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode())
     for example in examples:
         digest.update(

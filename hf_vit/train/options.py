@@ -17,6 +17,7 @@ class Options(DataOptions):
     model: str = option("vit", "vit, swin, linformer, vt, a model folder or a Hub id")
     effort: Literal["fast", "balanced", "full"] = option("balanced", "fast, balanced or full")
     stages: tuple[str, ...] = option(("probe",), f"in place of the effort's: {', '.join(STAGES)}")
+    minutes: float | None = option(None, "a time budget, which tuning fills", gt=0, le=100_000)
     pretrained: bool = option(True, "false starts from random weights")
     preset: str | None = option(None, "size of a new model, such as Ti, S or B")
     image_size: int | None = option(None, "side of the model's input, in pixels", ge=8, le=4096)
@@ -37,8 +38,9 @@ class Options(DataOptions):
         0.9, "at which the report gives each class's sensitivity", gt=0, lt=1
     )
     balance_classes: bool = option(False, "weigh every class the same, however few its images")
-    flips: Literal["none", "mirror", "all"] = option(
-        "mirror", "none, mirror, or all flips and quarter turns for tiles that have no 'up'"
+    flips: Literal["auto", "none", "mirror", "all"] = option(
+        "auto",
+        "none, mirror, or all flips and quarter turns; by default those that change no class",
     )
     min_crop: float = option(0.5, "smallest share of a picture that a crop keeps", gt=0, le=1)
     colour_jitter: float = option(0.1, "largest change in brightness, contrast, colour", ge=0, lt=1)

@@ -7,12 +7,15 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from hf_vit.console import say
 from hf_vit.data.preprocess import Preprocessing
 from hf_vit.data.splits import ALWAYS_TRAIN, assign_folds, unit_numbers
 from hf_vit.features.store import Features
+from hf_vit.heads.class_names import probe_from_names
 from hf_vit.heads.continuing import continue_probe
 from hf_vit.heads.linear_probe import ROUGH_STEPS, Head
-from hf_vit.heads.selection import select_probe
+from hf_vit.heads.selection import Selection, select_probe
+from hf_vit.heads.task import Targets
 from hf_vit.models.base import Encoder, ImageClassifier
 from hf_vit.train.earlier import Earlier
 from hf_vit.train.features import ReadOut, candidate_read_outs, features_of
@@ -20,6 +23,7 @@ from hf_vit.train.job import TUNING, Job, complete_checkpoints
 from hf_vit.train.trained import HeldOut, Trained
 from hf_vit.train.training_set import TrainingSet
 from hf_vit.weights.load import Loaded
+from hf_vit.weights.text_tower import has_text_tower, name_directions
 
 
 class Probed(NamedTuple):
@@ -42,10 +46,10 @@ class _Fit(NamedTuple):
     learning_curve: list[tuple[int, float]]
 
 
-def fit_probe(job: Job, start: Loaded, data: TrainingSet, earlier: Earlier) -> Probed:
-    encoder = start.encoder
-    features = features_of(job, encoder, start.preprocessing, data.train + data.validation)
-    fit = job.on_first(lambda: _fit(job, encoder, features, data, earlier))
+def fit_probe(job: Job, base: Loaded, data: TrainingSet, earlier: Earlier) -> Probed:
+    encoder = base.encoder
+    features = features_of(job, encoder, base.preprocessing, data.train + data.validation)
+    fit = job.on_first(lambda: _fit(job, base, features, data, earlier))
     held_out = [data.pool[row] for row in fit.held_out]
     trained = Trained(
         model=data.classifier(encoder, fit.head, **fit.read_out._asdict()),
@@ -63,22 +67,12 @@ def fit_probe(job: Job, start: Loaded, data: TrainingSet, earlier: Earlier) -> P
 
 
 def _fit(
-    job: Job, encoder: Encoder, features: Features | None, data: TrainingSet, earlier: Earlier
+    job: Job, base: Loaded, features: Features | None, data: TrainingSet, earlier: Earlier
 ) -> _Fit:
     assert features is not None
     pool, targets = features.subset(slice(len(data.pool))), data.targets(data.pool)
     folds = torch.tensor(assign_folds(data.pool, job.options.folds, job.options.seed, earlier.seen))
-    device = job.runtime.device
-    if earlier.head is None:
-        read_outs = _still_possible(candidate_read_outs(encoder), encoder, job)
-        selection = select_probe(
-            [pool.read_out(r.parts) for r in read_outs], targets, folds, device
-        )
-    else:
-        read_outs = [ReadOut(encoder.config.pooling, list(encoder.config.extra_pooled_blocks))]
-        statistics = earlier.verdicts.statistics if earlier.verdicts else None
-        own = pool.read_out(read_outs[0].parts)
-        selection = continue_probe(earlier.head, statistics, own, targets, folds, device)
+    read_out, selection = _select(job, base, pool, targets, folds, data, earlier)
     stages, is_training = job.options.stages, torch.arange(len(pool)) < len(data.train)
     if "tune" not in stages:
         head = without_validation = selection.fit()
@@ -87,7 +81,6 @@ def _fit(
         without_validation = head if is_training.all() else selection.fit(is_training)
     else:  # It is only where tuning starts.
         head = without_validation = selection.fit(is_training, ROUGH_STEPS)
-    read_out = read_outs[selection.read_out]
     validation = features.subset(slice(len(data.train), None)).read_out(read_out.parts)
     held_out, logits = selection.predict_held_out(folds, torch.tensor(unit_numbers(data.pool)))
     return _Fit(
@@ -100,6 +93,33 @@ def _fit(
         without_validation(validation),
         selection.learning_curve(folds) if len(selection.held_out) else [],
     )
+
+
+def _select(
+    job: Job,
+    base: Loaded,
+    pool: Features,
+    targets: Targets,
+    folds: Tensor,
+    data: TrainingSet,
+    earlier: Earlier,
+) -> tuple[ReadOut, Selection]:
+    """The head starts from an earlier head, from the classes' names, or from nothing."""
+    config, device = base.encoder.config, job.runtime.device
+    as_it_is = ReadOut(config.pooling, list(config.extra_pooled_blocks))
+    features = pool.read_out(as_it_is.parts)
+    if earlier.head is not None:
+        statistics = earlier.verdicts.statistics if earlier.verdicts else None
+        return as_it_is, continue_probe(earlier.head, statistics, features, targets, folds, device)
+    if data.has_few_images and data.task.is_exclusive and has_text_tower(base):
+        dtype = job.runtime.dtype if device.type == "cpu" else torch.float32
+        if (directions := name_directions(base, data.labels, dtype)) is not None:
+            say("With so few images, the head starts from what the base knows of the class names.")
+            return as_it_is, probe_from_names(directions, features, targets, folds, device)
+    read_outs = _still_possible(candidate_read_outs(base.encoder), base.encoder, job)
+    candidates = [pool.read_out(each.parts) for each in read_outs]
+    selection = select_probe(candidates, targets, folds, device)
+    return read_outs[selection.read_out], selection
 
 
 def _still_possible(read_outs: list[ReadOut], encoder: Encoder, job: Job) -> list[ReadOut]:

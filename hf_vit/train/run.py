@@ -19,12 +19,14 @@ from hf_vit.data.scaling import Scaling
 from hf_vit.data.summary import describe, summarize
 from hf_vit.errors import HfVitError
 from hf_vit.features.store import checked_images, save_checked_images
+from hf_vit.train.clock import Clock
 from hf_vit.train.copies import keep_copies_together
 from hf_vit.train.earlier import Earlier, take_over
 from hf_vit.train.finish import finish
 from hf_vit.train.job import Job, join_processes
 from hf_vit.train.options import Options
 from hf_vit.train.recipe import resolve
+from hf_vit.train.sizing import sized
 from hf_vit.train.stages import Run, run_stages
 from hf_vit.train.start import Start, starting_point
 from hf_vit.train.training_set import TrainingSet
@@ -62,13 +64,14 @@ def finetune(
     """
     out = default_out(data) if out is None else Path(out).expanduser()
     options = resolve(recipe, settings)
+    clock = Clock(options.minutes)
     with claimed(out, overwrite), quiet_libraries(), _own_random_state():
         destination = _checked_destination(push, public, out)
         with reporting(progress, cancel):
             start = starting_point(recipe, settings, options)
             if destination and public:
                 start.loaded.licence.check_public()
-            _train(data, out, start)
+            _train(data, out, start, clock)
         if destination and is_first_process():
             say(f"Pushed to {destination.push(out)['model']}")
     return out
@@ -96,17 +99,18 @@ def _own_random_state() -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
-def _train(source: Any, out: Path, start: Start) -> None:
+def _train(source: Any, out: Path, start: Start, clock: Clock) -> None:
     options = start.options
     processes, runtime = join_processes(options)
     catalog, earlier = _read_data(source, out, start)
-    preprocessing = replace(start.loaded.preprocessing, scaling=catalog.scaling)
+    job = Job(options, processes, runtime, out, clock)
+    scaled = replace(start.loaded.preprocessing, scaling=catalog.scaling)
+    loaded = sized(start._replace(loaded=replace(start.loaded, preprocessing=scaled)), catalog, job)
     if "tune" in options.stages or options.converts:
-        preprocessing = CachedPreprocessing.of(preprocessing)
-    loaded = replace(start.loaded, preprocessing=preprocessing)
-    job = Job.begin(options, processes, runtime, out, loaded, catalog.examples)
+        loaded = replace(loaded, preprocessing=CachedPreprocessing.of(loaded.preprocessing))
+    job.begin(loaded, catalog.examples)
     say(
-        f"Training {loaded.base_model or options.model} at {preprocessing.size[0]} px, "
+        f"Training {loaded.base_model or options.model} at {loaded.preprocessing.size[0]} px, "
         f"{options.effort}, on {processes.num_processes} × {runtime.device.type} "
         f"in {str(runtime.dtype).removeprefix('torch.')}."
     )

@@ -22,8 +22,10 @@ from hf_vit.train.trained import Trained
 from hf_vit.train.training_set import TrainingSet
 from hf_vit.weights.load import Loaded
 
-# `stop-if-enough` ends a run whose head has this little to gain, or too few images to show a gain.
-NEGLIGIBLE_ERROR_RATE, FEWEST_IMAGES_A_CLASS = 0.01, 10
+# `stop-if-enough` ends a run whose head has this little to gain.
+NEGLIGIBLE_ERROR_RATE = 0.01
+# With less time than this many passes over the images take, tuning does more harm than good.
+FEWEST_PASSES = 2
 # `blend` keeps this share of what tuning changed.
 CHANGE_KEPT = 0.7
 DISTILL_STEPS = 400
@@ -75,8 +77,7 @@ def probe(run: Run) -> None:
 
 def stop_if_enough(run: Run) -> None:
     data, held_out = run.data, run.result.held_out
-    has_few = len(data.train) < FEWEST_IMAGES_A_CLASS * len(data.labels)
-    if has_few or not data.validation or not held_out.examples:
+    if data.has_few_images or not data.validation or not held_out.examples:
         why = "there are too few images to show a gain"
     else:
         accuracy = data.targets(held_out.examples).accuracy(held_out.logits)
@@ -86,12 +87,23 @@ def stop_if_enough(run: Run) -> None:
     run.keep_the_head(f"Not tuning the encoder: {why}. To tune all the same, use --effort full.")
 
 
+def _is_out_of_time(run: Run) -> bool:
+    clock, data = run.job.clock, run.data
+    if clock.minutes is None:
+        return False
+    least = FEWEST_PASSES * min(len(data.train), 1000) * clock.seconds_an_image
+    return clock.seconds_to_tune() < least
+
+
 def tune(run: Run) -> None:
     if scarce := run.earlier.would_be_forgotten(run.data.counts):
         run.keep_the_head(
             f"Not tuning the encoder: it would forget {some(scarce)}, which have far fewer images "
             "here than the model learnt them from."
         )
+        return
+    if run.probed and _is_out_of_time(run):
+        run.keep_the_head("Not tuning the encoder: --minutes leaves too little time for it.")
         return
     # The Trainer takes seconds to import, and a head alone does without it.
     from hf_vit.train.tune import tune_encoder
@@ -103,7 +115,7 @@ def tune(run: Run) -> None:
         head = Head(torch.zeros(classes, width), torch.zeros(classes))
         model = run.data.classifier(run.base.encoder, head)
     try:
-        run.tuned = tune_encoder(run.job, model, run.base.preprocessing, run.data)
+        run.tuned = tune_encoder(run.job, run.base, model, run.data)
     except Diverged as error:
         if "keep-better" not in run.job.options.stages:
             raise

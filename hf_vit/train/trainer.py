@@ -14,16 +14,18 @@ import numpy as np
 import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
-from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
+from transformers import PrinterCallback, Trainer, TrainingArguments
 
-from hf_vit.console import progress, say
+from hf_vit.console import say
 from hf_vit.data.augment import DRAWS, Augmentation
 from hf_vit.data.cached import CachedPreprocessing
 from hf_vit.data.examples import Example
 from hf_vit.data.parallel import core_count, map_ahead
 from hf_vit.data.preprocess import Preprocessing
-from hf_vit.errors import Diverged, HfVitError
+from hf_vit.errors import HfVitError
 from hf_vit.models.fast import WeightCache, frozen_weights
+from hf_vit.train.callbacks import PaceCallback, ProgressCallback
+from hf_vit.train.clock import Pace
 from hf_vit.train.job import COMPLETE, Job, complete_checkpoints
 from hf_vit.train.muon import Muon
 
@@ -31,6 +33,7 @@ from hf_vit.train.muon import Muon
 Objective = Callable[[nn.Module, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 MOST_STEPS_BETWEEN_SAVES = 1000
+SHARE_DONE = "share-done"  # in a checkpoint
 
 
 class _Collate:
@@ -103,36 +106,6 @@ def training_arguments(job: Job, folder: str, images: int, **settings: Any) -> T
     return arguments
 
 
-class ProgressCallback(TrainerCallback):
-    """Shows progress, and stops at a loss that is not finite."""
-
-    def __init__(self, title: str) -> None:
-        self.title = title
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.bar = progress(self.title, total=state.max_steps, unit="step", done=state.global_step)
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.bar.update()
-
-    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        logs = kwargs["logs"]
-        if not math.isfinite(logs.get("loss", 0) + logs.get("train_loss", 0)):
-            self.bar.shown.close()
-            raise Diverged(
-                f"The loss is not finite at step {state.global_step}. Lower --learning-rate."
-            )
-        if "loss" in logs:
-            self.bar.shown.set_postfix(loss=f"{logs['loss']:.3f}", refresh=False)
-        if "eval_accuracy" in logs:
-            self.bar.shown.set_description(
-                f"{self.title} (validation {logs['eval_accuracy']:.1%})", False
-            )
-
-    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.bar.shown.close()
-
-
 class ImageTrainer(Trainer):
     def __init__(
         self,
@@ -143,19 +116,22 @@ class ImageTrainer(Trainer):
         rate_of: Callable[[str], float],
         train: list[Example],
         validation: list[Example],
+        flips: str,
         early_size: tuple[int, int] | None = None,
+        seconds: float | None = None,
         **arguments: Any,
     ) -> None:
         """`rate_of` gives a parameter's learning rate, by its name, as a factor.
 
         The objective's rows count through `train` and on through `validation`. The first half of
-        the steps see pictures of `early_size`.
+        the schedule sees pictures of `early_size`. Given `seconds`, it hurries to end within them.
         """
+        self.pace = Pace(seconds)
         super().__init__(
             train_dataset=_rows(0, len(train)),
             eval_dataset=_rows(len(train), len(validation)),
             data_collator=_Collate(train + validation, preprocessing),
-            callbacks=[ProgressCallback(title)],
+            callbacks=[PaceCallback(self.pace, job), ProgressCallback(title, self.pace)],
             **arguments,
         )
         self.remove_callback(PrinterCallback)
@@ -169,7 +145,7 @@ class ImageTrainer(Trainer):
             self.settled_norms = [m for m in self.model.modules() if isinstance(m, nn.BatchNorm2d)]
         self.packed: WeightCache = {}  # of the blocks that are not tuned
         self.augment = Augmentation(
-            options.min_crop, options.flips, options.colour_jitter, options.trivial_augment
+            options.min_crop, flips, options.colour_jitter, options.trivial_augment
         )
 
     def compute_loss(
@@ -185,7 +161,7 @@ class ImageTrainer(Trainer):
             chances = [np.random.default_rng([*when, row]) for row in rows.tolist()]
             draws = np.stack([chance.random(DRAWS, np.float32) for chance in chances])
             torch.manual_seed(chances[0].integers(2**62))
-            is_early = self.state.global_step < self.state.max_steps // 2
+            is_early = self.pace.share_done < 0.5
             size = self.early_size if is_early else self.preprocessing.size
             with torch.autocast(pixels.device.type, enabled=False):
                 pixels = self.augment(pixels, torch.from_numpy(draws), size)
@@ -219,8 +195,18 @@ class ImageTrainer(Trainer):
         return self.optimizer
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
-        if self.options.epoch_decay is None or self.lr_scheduler is not None:
-            return super().create_scheduler(num_training_steps, optimizer)
+        if self.lr_scheduler is not None:
+            return self.lr_scheduler
+        if self.options.epoch_decay is None:
+            scheduler = super().create_scheduler(num_training_steps, optimizer)
+            if self.pace.seconds is not None and hasattr(scheduler, "lr_lambdas"):
+                by_step = scheduler.lr_lambdas[0]
+
+                def by_pace(_: int) -> float:
+                    return by_step(self.pace.share_done * num_training_steps)
+
+                scheduler.lr_lambdas = [by_pace] * len(scheduler.lr_lambdas)
+            return scheduler
         steps = math.ceil(len(self.train_dataset) / self.get_total_train_batch_size(self.args))
         self.lr_scheduler: Any = torch.optim.lr_scheduler.StepLR(
             optimizer or self.optimizer, steps, self.options.epoch_decay
@@ -243,6 +229,7 @@ class ImageTrainer(Trainer):
         self.accelerator.wait_for_everyone()
         if not self.args.should_save:
             return
+        (folder / SHARE_DONE).write_text(str(self.pace.share_done))
         for file in filter(Path.is_file, folder.rglob("*")):
             with file.open("rb+") as written:
                 os.fsync(written.fileno())
@@ -256,6 +243,7 @@ class ImageTrainer(Trainer):
         newest = complete_checkpoints(self.args.output_dir)[-1:]
         if newest:
             say(f"Resuming from {newest[0].name}.")
+        self.pace.begin(float((newest[0] / SHARE_DONE).read_text()) if newest else 0)
         self.train(str(newest[0]) if newest else None)
 
     def trained_tensors(self) -> dict[str, Tensor]:

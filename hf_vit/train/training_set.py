@@ -13,6 +13,13 @@ from hf_vit.models.base import Encoder, ImageClassifier
 from hf_vit.train.earlier import Earlier
 from hf_vit.weights.load import assemble, reconfigured
 
+# Under this many images a class, validation cannot show that tuning gains, and class names still do.
+FEW_IMAGES_A_CLASS = 10
+
+
+def has_few_images(images: int, classes: int) -> bool:
+    return images < FEW_IMAGES_A_CLASS * classes
+
 
 class TrainingSet:
     def __init__(self, catalog: Catalog, earlier: Earlier, balance_classes: bool) -> None:
@@ -29,6 +36,7 @@ class TrainingSet:
         # Validation images that we set aside are the user's training images, and a head, which is
         # checked by cross-validation, learns from them too.
         self.pool = self.train + self.validation if catalog.made_validation else self.train
+        self.has_few_images = has_few_images(len(self.train), len(self.labels))
         ids = [index for example in self.train for index in self.class_ids(example)]
         self.counts = np.bincount(ids, minlength=len(self.labels))
         self._weights = self.counts.mean() / self.counts.clip(1) if balance_classes else None

@@ -22,10 +22,11 @@ from hf_vit.models.base import Encoder, ImageClassifier
 from hf_vit.train.job import TUNING, Job
 from hf_vit.train.options import Options
 from hf_vit.train.start import scaled_side
+from hf_vit.train.symmetry import FLIPS_CHOSEN, choose_flips
 from hf_vit.train.trained import HeldOut, Trained
 from hf_vit.train.trainer import ImageTrainer, training_arguments
 from hf_vit.train.training_set import TrainingSet
-from hf_vit.weights.load import assemble, reconfigured
+from hf_vit.weights.load import Loaded, assemble, reconfigured
 
 LABEL_SMOOTHING = 0.1
 # Adapters start at zero and need larger steps than weights that are already right.
@@ -122,10 +123,13 @@ def _shorten_to_limit(arguments: TrainingArguments, images: int, limit: int | No
         say(f"Tuning is shortened to {limit:,} steps. For all of them, add --step-limit none.")
 
 
-def tune_encoder(
-    job: Job, start: ImageClassifier, preprocessing: Preprocessing, data: TrainingSet
-) -> Trained:
-    options, model = job.options, copy.deepcopy(start)
+def tune_encoder(job: Job, base: Loaded, start: ImageClassifier, data: TrainingSet) -> Trained:
+    """`start` is the base's encoder with a head."""
+    options, model, preprocessing = job.options, copy.deepcopy(start), base.preprocessing
+    flips: str = options.flips
+    if flips == "auto":
+        flips = job.on_first(lambda: choose_flips(job, base, data))
+        say(FLIPS_CHOSEN[flips])
     encoder, validation = model.encoder, data.targets(data.validation)
     settings: dict[str, Any] = {"eval_strategy": "epoch" if data.validation else "no"}
     settings |= options.trainer
@@ -153,7 +157,9 @@ def tune_encoder(
         partial(_rate_factor, encoder, options),
         data.train,
         data.validation,
+        flips,
         _early_size(encoder, preprocessing, options),
+        None if job.clock.minutes is None else max(1, job.clock.seconds_to_tune()),
         model=_make_trainable(model, job),
         args=arguments,
         compute_metrics=measure,
@@ -170,6 +176,7 @@ def tune_encoder(
     facts = {
         "trained": _what_was_tuned(encoder, options),
         "epochs": round(trainer.state.epoch, 2),
+        "flips": flips,
         "learning_rate": arguments.learning_rate,
         "batch_size": trainer.get_total_train_batch_size(arguments),
     }

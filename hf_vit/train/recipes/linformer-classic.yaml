@@ -10,6 +10,7 @@ num_attention_heads: 8
 k: 64
 sharing: headwise
 validation_share: 0.2
+flips: mirror
 min_crop: 0.08
 colour_jitter: 0
 layer_decay: 1

@@ -58,6 +58,11 @@ class Selection:
         no_rows, no_logits = torch.zeros(0, dtype=torch.long), torch.zeros(0, probe.targets.classes)
         return cls(0, probe, strength, no_rows, no_logits)
 
+    @property
+    def has_prior(self) -> bool:
+        """Whether the head rests on another, and so on that one's read-out."""
+        return isinstance(self.probe, LogisticProbe) and self.probe.prior is not None
+
     def fit(self, used: Tensor | None = None, steps: int = FULL_STEPS) -> Head:
         """The calibrated head, on all rows or on those marked as `used`."""
         # Rows that are left out must not linger in the starting point either.

@@ -1,13 +1,22 @@
 """hf-vit's own training options. Each is a flag, a recipe key and an argument of `finetune`."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
 
 from hf_vit.data.examples import VALIDATION_SHARE, DataOptions, option
 
 # The config fields that pretrained weights leave free, and those that a new Linformer adds.
 FREE_FIELDS = {"dropout", "attention_dropout", "drop_path_rate", "shift_windows"}
 SHORTENING_FIELDS = ("k", "sharing")
+# The settings that a recipe may give as a range.
+RANGED = (
+    "learning_rate",
+    "layer_decay",
+    "min_crop",
+    "colour_jitter",
+    "change_kept",
+    "starting_head",
+)
 # In the order that they run in.
 STAGES = ("probe", "stop-if-enough", "tune", "blend", "refit", "keep-better")
 
@@ -28,6 +37,7 @@ class Options(DataOptions):
         1.0, "that share by default, for a base that hf-vit has not trained", gt=0, le=8
     )
     early_scale: float = option(1.0, "share of that side for the first half of tuning", gt=0, le=1)
+    late_scale: float = option(1.0, "and for the second half", gt=0, le=1)
     keep_classes: bool = option(True, "false drops the classes of a model that is continued")
     seed: int = option(0, "for splits, shuffling, augmentation and new weights", ge=0, lt=2**32)
     validation_share: float = option(
@@ -48,6 +58,15 @@ class Options(DataOptions):
     mixup: float = option(0.0, "mixup's alpha; 0 for none", ge=0)
     muon: bool = option(False, "optimize the weight matrices with Muon in place of AdamW")
     tuned_share: float = option(1.0, "share of the blocks that are tuned, from the top", ge=0, le=1)
+    parameter_limit: int | None = option(None, "fewer blocks, if they have more weights", ge=1)
+    head_rate: float = option(1.0, "learning rate of the head relative to the top block", gt=0)
+    starting_head: float = option(
+        0.5, "factor on the fitted head as tuning starts; at 1 it pulls the features apart", ge=0
+    )
+    change_kept: float = option(0.7, "share of tuning's change that `blend` keeps", ge=0, le=1)
+    usual_epochs: float = option(
+        3.0, "without --epochs, at 224 px; smaller pictures get more", gt=0
+    )
     layer_decay: float = option(1.0, "learning rate of a block relative to the next", gt=0, le=1)
     epoch_decay: float | None = option(None, "step the rate by this each epoch", gt=0, le=1)
     step_limit: int | None = option(None, "tuning is shortened to this many steps", ge=1)
@@ -59,6 +78,18 @@ class Options(DataOptions):
     # Checked fields of TrainingArguments and of the model's config.
     trainer: dict[str, Any] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict)
+
+    # Until `at` has chosen within them, the settings hold their ranges' first ends.
+    ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
+
+    def at(self, place: float) -> Self:
+        """With each range's value at this place, from 0 to 1."""
+        chosen: dict[str, Any] = {
+            name: float(f"{first + place * (second - first):.3g}")
+            for name, (first, second) in self.ranges.items()
+        }
+        rate = {"learning_rate": chosen.pop("learning_rate")} if "learning_rate" in chosen else {}
+        return replace(self, **chosen, trainer=self.trainer | rate, ranges={})
 
     @property
     def converts(self) -> bool:

@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from hf_vit.console import say
@@ -19,7 +18,7 @@ from hf_vit.heads.task import Targets
 from hf_vit.models.base import Encoder, ImageClassifier
 from hf_vit.train.earlier import Earlier
 from hf_vit.train.features import ReadOut, candidate_read_outs, features_of
-from hf_vit.train.job import TUNING, Job, complete_checkpoints
+from hf_vit.train.job import Job
 from hf_vit.train.trained import HeldOut, Trained
 from hf_vit.train.training_set import TrainingSet
 from hf_vit.weights.load import Loaded
@@ -33,12 +32,19 @@ class Probed(NamedTuple):
     validation_logits: Tensor
 
 
+class _Fitted(NamedTuple):
+    head: Head
+    read_out: ReadOut
+
+    def on(self, encoder: Encoder, data: TrainingSet) -> ImageClassifier:
+        return data.classifier(encoder, self.head, **self.read_out._asdict())
+
+
 class _Fit(NamedTuple):
     """What the first process works out and sends to the others."""
 
-    read_out: ReadOut
-    head: Head
-    head_without_validation: Head
+    best: _Fitted
+    to_tune: _Fitted
     held_out: Tensor  # rows of the pool
     held_out_logits: Tensor
     held_out_folds: list[int]
@@ -47,12 +53,11 @@ class _Fit(NamedTuple):
 
 
 def fit_probe(job: Job, base: Loaded, data: TrainingSet, earlier: Earlier) -> Probed:
-    encoder = base.encoder
-    features = features_of(job, encoder, base.preprocessing, data.train + data.validation)
+    features = features_of(job, base.encoder, base.preprocessing, data.train + data.validation)
     fit = job.on_first(lambda: _fit(job, base, features, data, earlier))
     held_out = [data.pool[row] for row in fit.held_out]
     trained = Trained(
-        model=data.classifier(encoder, fit.head, **fit.read_out._asdict()),
+        model=fit.best.on(base.encoder, data),
         learnt_from=data.pool,
         held_out=HeldOut(held_out, fit.held_out_logits, "cross-validation", fit.held_out_folds),
         facts={"trained": "a linear head on the frozen encoder"},
@@ -60,9 +65,7 @@ def fit_probe(job: Job, base: Loaded, data: TrainingSet, earlier: Earlier) -> Pr
     if fit.learning_curve:
         lines = {"the head, on held-out images": fit.learning_curve}
         trained.curves.append({"x": "Training images", "y": "Accuracy", "lines": lines})
-    to_tune = trained.model
-    if "tune" in job.options.stages:
-        to_tune = data.classifier(encoder, fit.head_without_validation, **fit.read_out._asdict())
+    to_tune = fit.to_tune.on(base.encoder, data) if "tune" in job.options.stages else trained.model
     return Probed(trained, to_tune, fit.validation_logits)
 
 
@@ -73,24 +76,28 @@ def _fit(
     pool, targets = features.subset(slice(len(data.pool))), data.targets(data.pool)
     folds = torch.tensor(assign_folds(data.pool, job.options.folds, job.options.seed, earlier.seen))
     read_out, selection = _select(job, base, pool, targets, folds, data, earlier)
-    stages, is_training = job.options.stages, torch.arange(len(pool)) < len(data.train)
-    if "tune" not in stages:
-        head = without_validation = selection.fit()
-    elif "stop-if-enough" in stages or "keep-better" in stages:  # This head may yet be the result.
-        head = selection.fit()
-        without_validation = head if is_training.all() else selection.fit(is_training)
-    else:  # It is only where tuning starts.
-        head = without_validation = selection.fit(is_training, ROUGH_STEPS)
+    best = without_validation = to_tune = _Fitted(selection.fit(), read_out)
+    if "tune" in job.options.stages:
+        is_training = torch.arange(len(pool)) < len(data.train)
+        if not is_training.all():
+            without_validation = to_tune = _Fitted(selection.fit(is_training), read_out)
+        # Tuning reads the last block alone, so that its loss shapes every block. That also keeps
+        # the shape of a checkpoint from resting on a close choice among read-outs.
+        last_block = [r for r in candidate_read_outs(base.encoder) if not r.extra_pooled_blocks][-1]
+        if read_out != last_block and not selection.has_prior:
+            other = select_probe(
+                [pool.read_out(last_block.parts)], targets, folds, job.runtime.device
+            )
+            to_tune = _Fitted(other.fit(is_training, ROUGH_STEPS), last_block)
     validation = features.subset(slice(len(data.train), None)).read_out(read_out.parts)
     held_out, logits = selection.predict_held_out(folds, torch.tensor(unit_numbers(data.pool)))
     return _Fit(
-        read_out,
-        head,
-        without_validation,
+        best,
+        to_tune,
         held_out,
         logits,
         folds[held_out].tolist(),
-        without_validation(validation),
+        without_validation.head(validation),
         selection.learning_curve(folds) if len(selection.held_out) else [],
     )
 
@@ -116,22 +123,10 @@ def _select(
         if (directions := name_directions(base, data.labels, dtype)) is not None:
             say("With so few images, the head starts from what the base knows of the class names.")
             return as_it_is, probe_from_names(directions, features, targets, folds, device)
-    read_outs = _still_possible(candidate_read_outs(base.encoder), base.encoder, job)
+    read_outs = candidate_read_outs(base.encoder)
     candidates = [pool.read_out(each.parts) for each in read_outs]
     selection = select_probe(candidates, targets, folds, device)
     return read_outs[selection.read_out], selection
-
-
-def _still_possible(read_outs: list[ReadOut], encoder: Encoder, job: Job) -> list[ReadOut]:
-    """A resumed run has its checkpoint's: a close choice could fall otherwise the second time."""
-    widths = encoder.config.block_widths
-    for folder in complete_checkpoints(job.work / TUNING)[-1:]:
-        for file in folder.glob("*.safetensors"):
-            with safe_open(file, "pt") as tensors:
-                for name in filter(lambda name: name.endswith("head.weight"), tensors.keys()):
-                    width = tensors.get_slice(name).get_shape()[1]
-                    return [r for r in read_outs if sum(widths[p.block] for p in r.parts) == width]
-    return read_outs
 
 
 def refit_head(
@@ -144,15 +139,16 @@ def refit_head(
     encoder, examples = tuned.model.encoder, data.train + data.validation
     features = features_of(job, encoder, preprocessing, examples)
 
-    def fit() -> tuple[Head, Tensor]:
+    def fit() -> tuple[_Fitted, Tensor]:
         assert features is not None
-        rows, own = torch.arange(len(examples)), features.read_out(encoder.config.read_out)
+        rows, read_outs = torch.arange(len(examples)), candidate_read_outs(encoder)
+        candidates = [features.read_out(each.parts) for each in read_outs]
         folds = torch.where(rows < len(data.train), ALWAYS_TRAIN, 0)
-        selection = select_probe([own], data.targets(examples), folds, job.runtime.device)
+        selection = select_probe(candidates, data.targets(examples), folds, job.runtime.device)
         logits = selection.predict_held_out(folds, torch.tensor(unit_numbers(examples)))[1]
-        return selection.fit(rows < len(data.pool)), logits
+        return _Fitted(selection.fit(rows < len(data.pool)), read_outs[selection.read_out]), logits
 
-    head, logits = job.on_first(fit)
+    fitted, logits = job.on_first(fit)
     held_out = replace(tuned.held_out, logits=logits)
-    model = data.classifier(encoder, head)
+    model = fitted.on(encoder, data)
     return replace(tuned, model=model, learnt_from=data.pool, held_out=held_out)

@@ -16,7 +16,7 @@ import yaml
 
 from hf_vit.errors import HfVitError
 from hf_vit.models import ARCHITECTURES
-from hf_vit.train.options import FREE_FIELDS, STAGES, Options
+from hf_vit.train.options import FREE_FIELDS, RANGED, STAGES, Options
 
 RECIPES = Path(__file__).with_name("recipes")
 MAX_RECIPE_BYTES, MAX_NESTING = 100_000, 5
@@ -40,7 +40,8 @@ MANAGED = {
 FROM_RANDOM_WEIGHTS = {"stages": ["tune"], "early_scale": 1}
 TUNING_OPTIONS = (
     *("flips", "min_crop", "colour_jitter", "trivial_augment", "mixup", "muon", "tuned_share"),
-    *("layer_decay", "epoch_decay", "lora_rank", "early_scale", "step_limit"),
+    *("layer_decay", "epoch_decay", "lora_rank", "early_scale", "late_scale", "step_limit"),
+    *("parameter_limit", "head_rate", "starting_head", "change_kept", "usual_epochs"),
 )
 _OWN = {field.name: field for field in dataclasses.fields(Options) if field.metadata}
 
@@ -210,12 +211,19 @@ def resolve(
     scratch = not _checked("pretrained", chosen.get("pretrained", True), bool)
     effort = chosen.get("effort", "full" if scratch else Options.effort)
     effort = _checked("effort", effort, own_types["effort"])
-    of_the_effort = _flatten(read_recipe(effort), architecture)
+    # An effort's section for an architecture is made for that architecture's pretrained weights.
+    of_the_effort = _flatten(read_recipe(effort), None if scratch else architecture)
     settings = (
         of_the_effort | (FROM_RANDOM_WEIGHTS if scratch else {}) | chosen | {"effort": effort}
     )
     own, trainer, config = {}, {}, {}
     config_types = _config_types(architecture)
+    ranges = {}
+    for name in RANGED:
+        if isinstance(ends := settings.get(name), list | tuple):
+            end_type = own_types.get(name, Annotated[float, pydantic.Field(ge=0, lt=math.inf)])
+            ranges[name] = _checked(name, ends, tuple[end_type, end_type])  # type: ignore[valid-type]
+            settings[name] = ranges[name][0]
     for name, value in settings.items():
         if name in own_types:
             own[name] = _checked(name, value, own_types[name])
@@ -238,6 +246,6 @@ def resolve(
     _check_trainer(trainer)
     if scratch and effort != "full":
         raise HfVitError(f"--effort {effort} needs pretrained weights. Use --effort full.")
-    options = Options(**own, trainer=trainer, config=config)
+    options = Options(**own, trainer=trainer, config=config, ranges=ranges)
     _check_stages(options, {name for name in chosen if chosen[name] != of_the_effort.get(name)})
     return options

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 
 from hf_vit.console import say
@@ -26,8 +27,8 @@ from hf_vit.weights.load import Loaded
 NEGLIGIBLE_ERROR_RATE = 0.01
 # With less time than this many passes over the images take, tuning does more harm than good.
 FEWEST_PASSES = 2
-# `blend` keeps this share of what tuning changed.
-CHANGE_KEPT = 0.7
+# A first head with these error rates puts tuning at the two ends of the recipe's ranges.
+ERROR_RATES = (0.15, 0.5)
 DISTILL_STEPS = 400
 
 
@@ -87,6 +88,19 @@ def stop_if_enough(run: Run) -> None:
     run.keep_the_head(f"Not tuning the encoder: {why}. To tune all the same, use --effort full.")
 
 
+def _how_much_to_learn(run: Run) -> float:
+    """From 0, where the frozen features nearly do the job and must not be spoilt, to 1."""
+    held_out = run.result.held_out
+    if not held_out.examples:
+        return 0
+    error_rate = 1 - run.data.targets(held_out.examples).accuracy(held_out.logits)
+    if not run.data.task.is_exclusive:  # With several labels, count each yes or no that matters.
+        truth = run.data.targets(held_out.examples).truth()
+        said = held_out.logits >= 0
+        error_rate = float((said != truth).sum() / (said | truth).sum().clamp(min=1))
+    return round(float(np.interp(error_rate, ERROR_RATES, (0, 1))), 1)
+
+
 def _is_out_of_time(run: Run) -> bool:
     clock, data = run.job.clock, run.data
     if clock.minutes is None:
@@ -109,6 +123,7 @@ def tune(run: Run) -> None:
     from hf_vit.train.tune import tune_encoder
 
     if run.probed:
+        run.job.options = run.job.options.at(_how_much_to_learn(run))
         model = run.probed.to_tune
     else:
         classes, width = len(run.data.labels), run.base.model.config.pooled_size
@@ -130,7 +145,7 @@ def blend(run: Run) -> None:
     """Go part of the way back, which keeps more of what the base model knew (WiSE-FT)."""
     assert run.tuned and run.probed
     for new, old in zip(run.tuned.model.parameters(), run.probed.to_tune.parameters(), strict=True):
-        new.detach().lerp_(old.detach(), 1 - CHANGE_KEPT)
+        new.detach().lerp_(old.detach(), 1 - run.job.options.change_kept)
 
 
 def refit(run: Run) -> None:

@@ -81,7 +81,7 @@ def training_arguments(job: Job, folder: str, images: int, **settings: Any) -> T
         "ddp_find_unused_parameters": False,
         "accelerator_config": {"non_blocking": on_gpu},
         # A GPU can finish an epoch in less time than a checkpoint takes to write.
-        "save_steps": min(MOST_STEPS_BETWEEN_SAVES, max(500 if on_gpu else 20, steps_an_epoch)),
+        "save_steps": min(MOST_STEPS_BETWEEN_SAVES, max(500 if on_gpu else 100, steps_an_epoch)),
         "logging_steps": max(2, min(50, steps_an_epoch // 5)),
         "logging_nan_inf_filter": False,
         "report_to": "none",
@@ -117,14 +117,14 @@ class ImageTrainer(Trainer):
         train: list[Example],
         validation: list[Example],
         flips: str,
-        early_size: tuple[int, int] | None = None,
+        sizes: list[tuple[int, int]] | None = None,
         seconds: float | None = None,
         **arguments: Any,
     ) -> None:
         """`rate_of` gives a parameter's learning rate, by its name, as a factor.
 
-        The objective's rows count through `train` and on through `validation`. The first half of
-        the schedule sees pictures of `early_size`. Given `seconds`, it hurries to end within them.
+        The objective's rows count through `train` and on through `validation`. `sizes` are those
+        of the pictures in each half of the schedule, which hurries to end within any `seconds`.
         """
         self.pace = Pace(seconds)
         super().__init__(
@@ -138,7 +138,7 @@ class ImageTrainer(Trainer):
         self.model_accepts_loss_kwargs = False  # The objective is a mean over its batch.
         options, self.options, self.dtype = job.options, job.options, job.runtime.dtype
         self.preprocessing, self.objective, self.rate_of = preprocessing, objective, rate_of
-        self.early_size = early_size or preprocessing.size
+        self.sizes = sizes or [preprocessing.size] * 2
         # A pretrained BatchNorm keeps its statistics, which small batches would only blur.
         self.settled_norms = []
         if options.pretrained:
@@ -161,8 +161,7 @@ class ImageTrainer(Trainer):
             chances = [np.random.default_rng([*when, row]) for row in rows.tolist()]
             draws = np.stack([chance.random(DRAWS, np.float32) for chance in chances])
             torch.manual_seed(chances[0].integers(2**62))
-            is_early = self.pace.share_done < 0.5
-            size = self.early_size if is_early else self.preprocessing.size
+            size = self.sizes[self.pace.share_done >= 0.5]
             with torch.autocast(pixels.device.type, enabled=False):
                 pixels = self.augment(pixels, torch.from_numpy(draws), size)
         with frozen_weights(self.packed):

@@ -13,7 +13,7 @@ from hf_vit.models.base import Encoder, ImageClassifier
 from hf_vit.train.earlier import Earlier
 from hf_vit.weights.load import assemble, reconfigured
 
-# Under this many images a class, validation cannot show that tuning gains, and class names still do.
+# Under this many images a class, validation cannot show a gain, and class names still help.
 FEW_IMAGES_A_CLASS = 10
 
 

@@ -31,10 +31,10 @@ from hf_vit.weights.load import Loaded, assemble, reconfigured
 LABEL_SMOOTHING = 0.1
 # Adapters start at zero and need larger steps than weights that are already right.
 LORA_RATE = 10
-# Smaller pictures have too few pixels to spare for `early_scale`.
-LEAST_SIDE_TO_SCALE = 224
-# A calibrated head is surer than smoothed labels allow, and would pull the features apart.
-STARTING_HEAD_SCALE = 0.5
+# Tuning shrinks no picture below this, and gives more epochs to none that is smaller still.
+LEAST_SIDE, USUAL_SIDE = 96, 224
+# `--minutes` is filled with at most this many epochs, by when the images are learnt by heart.
+MOST_EPOCHS = 30
 
 
 class Accuracy(evaluate.Metric):
@@ -69,7 +69,11 @@ class Supervised:
 
 
 def _tuned_blocks(encoder: Encoder, options: Options) -> int:
-    return max(1, round(len(encoder.blocks) * options.tuned_share))
+    count = round(len(encoder.blocks) * options.tuned_share)
+    if options.parameter_limit and not options.lora_rank:
+        in_a_block = sum(each.numel() for each in encoder.blocks[-1].parameters())
+        count = min(count, options.parameter_limit // in_a_block)
+    return max(1, count)
 
 
 def _make_trainable(model: ImageClassifier, job: Job) -> Any:
@@ -94,21 +98,36 @@ def _make_trainable(model: ImageClassifier, job: Job) -> Any:
     return model
 
 
-def _early_size(
+def _training_sizes(
     encoder: Encoder, preprocessing: Preprocessing, options: Options
-) -> tuple[int, int]:
-    """A second size would be compiled anew."""
-    can_shrink = encoder.bears_resizing and min(preprocessing.size) >= LEAST_SIDE_TO_SCALE
-    if options.early_scale == 1 or not can_shrink or options.trainer.get("torch_compile"):
-        return preprocessing.size
-    side = scaled_side(encoder, preprocessing, options.early_scale)
-    return side, side
+) -> list[tuple[int, int]]:
+    """For each half of the schedule."""
+    side = min(preprocessing.size)
+    # A further size would be compiled anew.
+    if not encoder.bears_resizing or options.trainer.get("torch_compile"):
+        return [preprocessing.size] * 2
+    sizes = []
+    for scale in (options.early_scale, options.late_scale):
+        scale = max(scale, LEAST_SIDE / side)
+        scaled = scaled_side(encoder, preprocessing, scale)
+        sizes.append((scaled, scaled) if scale < 1 else preprocessing.size)
+    return sizes
+
+
+def _epochs(preprocessing: Preprocessing, options: Options) -> float:
+    """Where `--epochs` is not given. Smaller pictures make cheaper steps, so they get more."""
+    if options.minutes is not None:
+        return MOST_EPOCHS
+    side = min(USUAL_SIDE, max(LEAST_SIDE, *preprocessing.size))
+    return round(options.usual_epochs * USUAL_SIDE / side)
 
 
 def _rate_factor(encoder: Encoder, options: Options, name: str) -> float:
-    """A parameter's learning rate, as a share of the head's: layer-wise decay."""
+    """A parameter's learning rate, as a share of the top block's: layer-wise decay."""
     _, is_in_encoder, own_name = name.partition("encoder.")
-    blocks_above = len(encoder.blocks) - encoder.depth_of(own_name) if is_in_encoder else 0
+    if not is_in_encoder:
+        return options.head_rate
+    blocks_above = len(encoder.blocks) - encoder.depth_of(own_name)
     return options.layer_decay**blocks_above * (LORA_RATE if "lora_" in name else 1)
 
 
@@ -132,12 +151,12 @@ def tune_encoder(job: Job, base: Loaded, start: ImageClassifier, data: TrainingS
         say(FLIPS_CHOSEN[flips])
     encoder, validation = model.encoder, data.targets(data.validation)
     settings: dict[str, Any] = {"eval_strategy": "epoch" if data.validation else "no"}
-    settings |= options.trainer
+    settings |= {"num_train_epochs": _epochs(preprocessing, options)} | options.trainer
     smoothing = settings.pop("label_smoothing_factor", LABEL_SMOOTHING)
     arguments = training_arguments(job, TUNING, len(data.train), **settings)
-    _shorten_to_limit(arguments, len(data.train), options.step_limit)
-    if options.pretrained and smoothing:
-        _scale_head(model, STARTING_HEAD_SCALE)
+    if options.minutes is None:
+        _shorten_to_limit(arguments, len(data.train), options.step_limit)
+    _scale_head(model, options.starting_head)
 
     metric = Accuracy(keep_in_memory=True, cache_dir=str(job.work / "metric"))
     logits = torch.zeros(len(data.validation), len(data.labels))
@@ -158,7 +177,7 @@ def tune_encoder(job: Job, base: Loaded, start: ImageClassifier, data: TrainingS
         data.train,
         data.validation,
         flips,
-        _early_size(encoder, preprocessing, options),
+        _training_sizes(encoder, preprocessing, options),
         None if job.clock.minutes is None else max(1, job.clock.seconds_to_tune()),
         model=_make_trainable(model, job),
         args=arguments,

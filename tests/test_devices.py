@@ -47,7 +47,7 @@ def test_a_head_is_fitted_on_the_device(labels, device):
     task = MULTI_LABEL if labels.ndim == 2 else SINGLE_LABEL
     probe = LogisticProbe(torch.randn(9, 4), Targets(task, labels, torch.ones(9), 3), device)
     weights, shares = torch.randn(2, 3, 5, requires_grad=True), torch.rand(2, 9)
-    loss, gradient = probe.loss_and_gradient(weights.detach().to(device), shares)
+    loss, gradient = probe.loss_and_gradient(weights.detach().to(device), probe.chunks(shares))
     assert loss.device.type == gradient.device.type == device
     if device != "meta":
         truth = probe.targets.truth().float()
@@ -73,6 +73,15 @@ def test_uint8_pixels_reach_the_logits_without_leaving_the_device(design, tiny):
     classifier = Classifier(load_model(tiny[design]), "meta", "bfloat16")
     logits = classifier.logits(classifier.runtime.send(torch.zeros(2, 3, 32, 32).byte()))
     assert (logits.device.type, logits.shape) == ("meta", (2, 3))
+
+
+@pytest.mark.parametrize("design", DESIGNS)
+def test_autocast_leaves_the_residual_stream_in_fp32(design, tiny):
+    with torch.autocast("cpu", torch.float16):
+        output = load_model(tiny[design]).model(
+            torch.randn(1, 3, 32, 32), output_hidden_states=True
+        )
+    assert {each.dtype for each in output.hidden_states} == {torch.float32}
 
 
 def test_a_batch_too_large_for_the_gpu_is_halved():

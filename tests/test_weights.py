@@ -6,7 +6,7 @@ import pytest
 import timm
 import torch
 import transformers
-from helpers import ROOT, picture, python, stock_checkpoint
+from helpers import COLOURS, ROOT, picture, python, stock_checkpoint
 from huggingface_hub import ModelCard
 from safetensors.torch import load_file, save_file
 
@@ -247,6 +247,12 @@ def test_released_models_still_give_their_answers(folder):
     assert answer == pytest.approx(expected, abs=rounding if folder.name == "optimized" else 1e-5)
     auto = transformers.AutoModelForImageClassification.from_pretrained(folder)
     torch.testing.assert_close(auto.state_dict(), classifier.model.state_dict())
+
+
+def test_released_verdicts_still_open():
+    classifier = Classifier.from_pretrained(RELEASED / "v2/trained", dtype="float32")
+    answers = classifier.answers([picture(COLOURS["red"], 1), picture((255, 255, 255))])
+    assert [answer.verdict for answer in answers] == ["sure", "unknown"]
 
 
 def test_the_model_folder_is_safe_to_publish(trained, colours):

@@ -15,6 +15,8 @@ from hf_vit.heads.task import Targets
 from hf_vit.models.fast import product
 
 MAX_COMPONENTS = 1024
+# Half a million images' inputs, which the smallest GPUs can hold. The rest visit at each step.
+BYTES_ON_THE_DEVICE = 2 << 30
 # Steps of L-BFGS for a fit that is only compared, and for one that is kept.
 ROUGH_STEPS, FULL_STEPS = 20, 200
 
@@ -48,7 +50,7 @@ class LinearProbe(ABC):
     """Fits heads on features that are standardized and turned to their principal axes.
 
     The turn leaves the solution as it is, but L-BFGS then finds it in a few dozen steps. The
-    inputs stay on the CPU, and visit `device` a part at a time.
+    inputs are kept on the CPU, and each fit copies them to `device` once.
 
     Weights are [fits, classes, components]: several fits, on different images, run as one. The
     last component is the bias.
@@ -98,6 +100,18 @@ class LinearProbe(ABC):
         return strength
 
 
+class _Chunk(NamedTuple):
+    """Some of the images of a fit."""
+
+    inputs: Tensor
+    labels: Tensor
+    shares: Tensor  # [images, fits]
+    offsets: Tensor | None
+
+    def to(self, device: Any) -> "_Chunk":
+        return _Chunk._make(each if each is None else each.to(device) for each in self)
+
+
 class LogisticProbe(LinearProbe):
     strengths = (1e-3, 1e-4, 1e-5, 1e-6)  # L2 penalties
 
@@ -129,17 +143,25 @@ class LogisticProbe(LinearProbe):
         # of that came nearest to a search on all classes.
         return strength * share / 3
 
-    def loss_and_gradient(self, weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+    def chunks(self, shares: Tensor) -> list[_Chunk]:
         """`shares` [fits, images] has each image's share of each fit's loss."""
-        fits, classes, _ = weights.shape
-        loss, gradient = weights.new_zeros(()), torch.zeros_like(weights)
+        chunks, room = [], BYTES_ON_THE_DEVICE
         for start in range(0, len(self.inputs), ROWS_AT_A_TIME):
             rows = slice(start, start + ROWS_AT_A_TIME)
-            chunk = (self.inputs[rows], self.targets.labels[rows], shares.T[rows])
-            inputs, labels, share = (each.to(weights.device) for each in chunk)
+            offsets = None if self.offsets is None else self.offsets[rows, None]
+            chunk = _Chunk(self.inputs[rows], self.targets.labels[rows], shares.T[rows], offsets)
+            room -= sum(each.nbytes for each in chunk if each is not None)
+            chunks.append(chunk.to(self.device) if room >= 0 else chunk)
+        return chunks
+
+    def loss_and_gradient(self, weights: Tensor, chunks: list[_Chunk]) -> tuple[Tensor, Tensor]:
+        fits, classes, _ = weights.shape
+        loss, gradient = weights.new_zeros(()), torch.zeros_like(weights)
+        for chunk in chunks:
+            inputs, labels, share, offsets = chunk.to(weights.device)
             logits = product(inputs, weights.flatten(0, 1)).unflatten(1, (fits, classes))
-            if self.offsets is not None:
-                logits += self.offsets[rows, None].to(weights.device)
+            if offsets is not None:
+                logits += offsets
             losses, errors = self.targets.task.losses_and_errors(logits, labels)
             loss += (losses * share).sum()
             errors = errors.mul_(share[..., None]).flatten(1)  # [images, fits × classes]
@@ -148,7 +170,7 @@ class LogisticProbe(LinearProbe):
 
     def fit(self, used: Tensor, strength: float, start: Tensor | None, steps: int) -> Tensor:
         shares = used * self.targets.weights
-        shares = shares / shares.sum(1, keepdim=True)
+        chunks = self.chunks(shares / shares.sum(1, keepdim=True))
         components = len(self.variance)
         penalty = torch.full((components,), strength) * self.stiffness
         # L-BFGS counts in units of the loss's curvature, roughly: few images lie near a boundary.
@@ -161,7 +183,7 @@ class LogisticProbe(LinearProbe):
         def objective() -> Tensor:
             self.on_step()
             weights = position * unit
-            loss, gradient = self.loss_and_gradient(weights, shares)
+            loss, gradient = self.loss_and_gradient(weights, chunks)
             pull = weights * penalty
             position.grad = gradient.add_(pull).mul_(unit)
             return loss + pull.mul_(weights).sum() / 2

@@ -50,6 +50,10 @@ class BaseModel(PreTrainedModel):
     # The loss is a mean over the batch, so the Trainer must scale it when it accumulates.
     accepts_loss_kwargs = False
 
+    def get_input_embeddings(self) -> nn.Module | None:
+        """The module that turns pixels into patches, where there is one."""
+        return getattr(self.base_model, "patch_embed", None)
+
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, nn.LayerNorm | nn.BatchNorm2d):
             super()._init_weights(module)

@@ -150,7 +150,8 @@ class PatchMerging(nn.Module):
         # [batch, row, column, column in the square, row in the square, width].
         squares = squares.permute(0, 1, 3, 4, 2, 5)
         joined = squares.reshape(batch, rows * columns // 4, 4 * width)
-        return linear(self.reduction, self.norm(joined))
+        # Under autocast, the residual stream is to keep its precision.
+        return linear(self.reduction, self.norm(joined)).to(x.dtype)
 
 
 class HFSwinModel(Encoder):
@@ -186,7 +187,7 @@ class HFSwinModel(Encoder):
         return [Grid(-(-height // cell), -(-width // cell), cell) for cell in cells]
 
     def embed(self, pixels: Tensor, grid: Grid) -> Tensor:
-        return self.embed_norm(self.patch_embed(pixels, grid))
+        return self.embed_norm(self.patch_embed(pixels, grid).to(self.norm.weight.dtype))
 
     def regrid(self, index: int, tokens: Tensor, grid: Grid) -> Tensor:
         return self.merges[str(index)](tokens, grid)

@@ -144,7 +144,7 @@ class HFVisualTransformerModel(Encoder):
         layout = torch.channels_last if wide else torch.contiguous_format
         pixels = pixels.to(self.norm.weight.dtype).contiguous(memory_format=layout)
         cells = self.trunk(pixels, return_dict=True).last_hidden_state.flatten(2).mT
-        return F.pad(cells, (0, 0, grid.prefix, 0))
+        return F.pad(cells.to(pixels.dtype), (0, 0, grid.prefix, 0))
 
 
 class HFVisualTransformerForImageClassification(ImageClassifier):

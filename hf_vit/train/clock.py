@@ -12,7 +12,7 @@ HEAD_SECONDS = 0.002
 @dataclass
 class Clock:
     minutes: float | None
-    began: float = field(default_factory=time.monotonic)
+    began: float = field(default_factory=lambda: time.monotonic())
     images: int = 0  # in all splits
     seconds_an_image: float = 0.0  # to read and encode one, as measured before the first pass
 

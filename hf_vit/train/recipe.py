@@ -190,6 +190,21 @@ def _check_stages(options: Options, beyond_the_effort: set[str]) -> None:
         )
 
 
+def _ranges(
+    settings: Mapping[str, Any], types: Mapping[str, Any]
+) -> dict[str, tuple[float, float]]:
+    """The settings that are given as `[first, second]`."""
+    ranges = {}
+    for name in RANGED:
+        ends = settings.get(name)
+        if isinstance(ends, str) and ends.lstrip().startswith("["):
+            ends = _parse(ends, name)
+        if isinstance(ends, list | tuple):
+            end = types.get(name, Annotated[float, pydantic.Field(ge=0, lt=math.inf)])
+            ranges[name] = _checked(name, ends, tuple[end, end])  # type: ignore[valid-type]
+    return ranges
+
+
 def resolve(
     recipe: str | os.PathLike | None, flags: Mapping[str, Any], architecture: str | None = None
 ) -> Options:
@@ -218,12 +233,8 @@ def resolve(
     )
     own, trainer, config = {}, {}, {}
     config_types = _config_types(architecture)
-    ranges = {}
-    for name in RANGED:
-        if isinstance(ends := settings.get(name), list | tuple):
-            end_type = own_types.get(name, Annotated[float, pydantic.Field(ge=0, lt=math.inf)])
-            ranges[name] = _checked(name, ends, tuple[end_type, end_type])  # type: ignore[valid-type]
-            settings[name] = ranges[name][0]
+    ranges = _ranges(settings, own_types)
+    settings |= {name: first for name, (first, _) in ranges.items()}
     for name, value in settings.items():
         if name in own_types:
             own[name] = _checked(name, value, own_types[name])

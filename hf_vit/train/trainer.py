@@ -135,6 +135,9 @@ class ImageTrainer(Trainer):
             **arguments,
         )
         self.remove_callback(PrinterCallback)
+        if self.accelerator.is_fsdp2:
+            # FSDP would cast every weight to half precision, a BatchNorm's and the head's too.
+            self.accelerator.state.fsdp_plugin.mixed_precision_policy = None
         self.model_accepts_loss_kwargs = False  # The objective is a mean over its batch.
         options, self.options, self.dtype = job.options, job.options, job.runtime.dtype
         self.preprocessing, self.objective, self.rate_of = preprocessing, objective, rate_of
@@ -164,7 +167,8 @@ class ImageTrainer(Trainer):
             size = self.sizes[self.pace.share_done >= 0.5]
             with torch.autocast(pixels.device.type, enabled=False):
                 pixels = self.augment(pixels, torch.from_numpy(draws), size)
-        with frozen_weights(self.packed):
+        # Accelerate adds autocast to a model by itself, except under FSDP.
+        with frozen_weights(self.packed), self.accelerator.autocast():
             loss, logits = self.objective(model, self.preprocessing.normalize(pixels), rows)
         return (loss, {"logits": logits}) if return_outputs else loss
 

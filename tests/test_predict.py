@@ -141,6 +141,7 @@ def test_a_compiled_classifier_answers_alike(trained, monkeypatch):
         graphs.append(graph)
         return graph
 
+    torch.compiler.reset()  # Other tests use up the number of times that it will compile.
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
     plain, compiled = (Classifier.from_pretrained(trained, compile=c) for c in (False, True))
     assert compiled.probabilities(picture()) == pytest.approx(

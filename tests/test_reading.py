@@ -473,6 +473,16 @@ def test_what_merely_repeats_is_no_group(path, read):
     assert set(read(*files).groups) == {None}
 
 
+@pytest.mark.parametrize("test_images", [40, 400])
+def test_test_images_do_not_change_the_groups_of_the_others(test_images, read):
+    train = [f"train/c{n // 12}/{n // 12:03}_{n // 3 % 4:03}_{n % 3}.jpg" for n in range(72)]
+    found = read(*train, *(f"test/c{n % 6}/{n:05}.jpg" for n in range(test_images)))
+    sizes = Counter(
+        g for g, split in zip(found.groups, found.splits, strict=True) if split != "test"
+    )
+    assert list(sizes.values()) == [3] * 24
+
+
 def test_several_kinds_of_group_are_all_kept_whole(read):
     lesion, case = "aabbccddeeff", "uvvwxxyyzzst"
     text = rows(

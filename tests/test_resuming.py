@@ -11,6 +11,7 @@ from helpers import (
     ROOT,
     class_folders,
     flags,
+    metrics,
     picture,
     python,
     weights,
@@ -87,7 +88,7 @@ def test_a_full_disk_leaves_a_checkpoint_for_the_same_run_alone(cli, tiny, tmp_p
 
 
 @pytest.mark.parametrize("lora", [{}, {"lora_rank": 2}])
-def test_a_resumed_run_keeps_what_its_head_reads(
+def test_a_run_resumes_whichever_read_out_its_first_head_chose(
     lora, tiny, colours, tmp_path, monkeypatch, capsys
 ):
     select, options = probe.select_probe, QUICK | lora | {"model": tiny["vit"]}
@@ -103,7 +104,7 @@ def test_a_resumed_run_keeps_what_its_head_reads(
         patch.setattr("hf_vit.train.run.finish", lambda *_: 1 / 0)
         finetune(colours, tmp_path / "m", **options)
     monkeypatch.setattr(probe, "select_probe", choosing(-1))
-    assert weights(finetune(colours, tmp_path / "m", **options))["head.weight"].shape == (3, 16)
+    assert metrics(finetune(colours, tmp_path / "m", **options))["accuracy"] == 1
     assert "Resuming" in capsys.readouterr().err
 
 

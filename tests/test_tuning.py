@@ -67,7 +67,7 @@ def test_tuning_that_does_harm_is_rejected(blind, tiny, colours, tmp_path, monke
 
 
 def test_blending_keeps_seven_tenths_of_the_change(train, blind):
-    base, quick = weights(blind), TUNING | {"epochs": 1}
+    base, quick = weights(blind), TUNING | {"epochs": 1, "change_kept": 0.7}
     whole = weights(train("whole", stages="probe,tune,refit", **quick))
     blended = weights(train("blended", stages="probe,tune,blend,refit", **quick))
     for name in (name for name in base if "head" not in name):
@@ -78,6 +78,7 @@ def test_blending_keeps_seven_tenths_of_the_change(train, blind):
 def test_lower_blocks_learn_more_slowly(train, blind):
     """Adam's first step moves a weight by its learning rate."""
     one_step = {"max_steps": 1, "warmup_steps": 0, "weight_decay": 0, "layer_decay": 0.5}
+    one_step["starting_head"] = 0.5  # No gradient passes through a head of zeros.
     base, tuned = weights(blind), weights(train("m", stages="probe,tune", **TUNING | one_step))
     names = ["patch_embed.proj", "blocks.0.mlp.fc1", "blocks.1.mlp.fc1"]
     steps = [(tuned[key] - base[key]).abs().max() for key in (f"encoder.{n}.weight" for n in names)]
@@ -85,7 +86,7 @@ def test_lower_blocks_learn_more_slowly(train, blind):
 
 
 def test_typing_a_value_changes_nothing(tiny, colours, tmp_path):
-    typed = {"epochs": 3, "lr": 2e-4, "flips": "mirror", "layer_decay": 0.85}
+    typed = {"tuned_share": 1, "weight_decay": 0.05, "flips": "auto", "step_limit": 5000}
     assert resolve(None, typed, "vit") == resolve(None, {}, "vit")
     assert resolve(None, {"stages": "probe"}, "vit").stages == ("probe",)
     out = finetune(colours, tmp_path / "m", model=tiny["vit"], report_to="none", **typed)

@@ -63,7 +63,9 @@ def test_reference_checkpoints_match_their_libraries(name, real_data):
         expected = getattr(transformers, auto).from_pretrained(name)(x)
     assert ours.keys() == expected.keys()
     for key in expected:
-        assert (ours[key] - expected[key]).abs().max() <= 1e-4, key
+        # On SigLIP2's tokens, the library's own fp32 result lies 2e-3 from its fp64 one.
+        limit = 3e-3 if "siglip" in name and key == "last_hidden_state" else 1e-4
+        assert (ours[key] - expected[key]).abs().max() <= limit, key
 
 
 @pytest.mark.parametrize("layer_type", ["basic", "bottleneck"])

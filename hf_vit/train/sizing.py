@@ -88,7 +88,7 @@ def sized(start: Start, catalog: Catalog, job: Job) -> Loaded:
     train = catalog.split("train")
     will_tune = "tune" in options.stages and not options.converts
     is_few = has_few_images(len(train), len(catalog.classes("train")))
-    if may_shrink and will_tune and not is_few:
+    if may_shrink and will_tune and not is_few and catalog.split("validation"):
         base = fitted_to_images(base, train)
     if options.minutes is not None:
         job.clock.images = len(examples)

@@ -76,7 +76,7 @@ def read(sources: Sources, options: DataOptions) -> Layout:
             offers += sources.folders.labels(level if isinstance(level, int) else None)
         offers += [by_name, *table_labels(matches, columns, sources.chosen, options)]
     labels, ask = _read_labels(offers, in_split, sources)
-    groups = _read_groups(labels, names, matches, sources, options)
+    groups = _read_groups(labels, in_split["train"], names, matches, sources, options)
 
     layout = Layout(
         _examples(sources, labels, splits, groups, outside),
@@ -225,6 +225,7 @@ def _unmatched_label_tables(sources: Sources) -> Iterator[str]:
 
 def _read_groups(
     labels: Decision[Labels],
+    in_training: set[int],
     names: dict[int, str],
     matches: list[Match],
     sources: Sources,
@@ -237,7 +238,8 @@ def _read_groups(
     classes = labels.values or dict.fromkeys(range(len(sources.images)), ())
     if options.group:
         return weigh_groups(offers or [_by_pattern(sources.images, options.group)], classes)
-    is_of_use = partial(groups_are_of_use, labels=classes)
+    training = {image: own for image, own in classes.items() if image in in_training}
+    is_of_use = partial(groups_are_of_use, labels=classes, training=training or classes)
     offers = [offer for offer in offers if offer.evidence == Evidence.CERTAIN or is_of_use(offer)]
     if sources.folders:
         kinds = (offer.kind for offer in labels.used[:1] + labels.agreeing)

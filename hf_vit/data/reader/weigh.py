@@ -256,8 +256,20 @@ def _follow(
     decision.agreeing += [offer for offer in fitting if not _disagreements(best, offer)]
 
 
-def groups_are_of_use(offer: Offer[str], labels: Mapping[int, Labels]) -> bool:
-    """Whether a guess at groups ties images together, and still lets the classes be divided."""
+def groups_are_of_use(
+    offer: Offer[str], labels: Mapping[int, Labels], training: Mapping[int, Labels]
+) -> bool:
+    """Whether a guess at groups ties images together, and still lets the classes be divided.
+
+    Test images are often named in another way, which must neither hide the groups of the
+    `training` images nor make a class's own prefix look like one.
+    """
+    if offer.evidence < Evidence.LIKELY and not _is_divisible(offer.values, training):
+        return False
+    return _ties_images(offer, training) or _ties_images(offer, labels)
+
+
+def _ties_images(offer: Offer[str], labels: Mapping[int, Labels]) -> bool:
     is_named = offer.evidence >= Evidence.LIKELY
     members = [(group, labels[image]) for image, group in offer.values.items() if image in labels]
     # 0_cat.jpg and 0_dog.jpg share a number, and nothing else.

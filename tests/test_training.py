@@ -17,7 +17,6 @@ from helpers import (
     flags,
     metrics,
     picture,
-    save_tiny,
     stock_checkpoint,
     weights,
 )
@@ -25,7 +24,6 @@ from PIL import Image
 
 from hf_vit import Classifier, HfVitError, finetune
 from hf_vit.data.augment import DRAWS, Augmentation
-from hf_vit.data.preprocess import Preprocessing
 from hf_vit.train.muon import Muon
 from hf_vit.train.recipe import resolve
 from hf_vit.train.tune import Supervised
@@ -64,20 +62,19 @@ def test_a_new_model_takes_its_sizes_from_flags(architecture, cli, colours, tmp_
 
 
 @pytest.mark.parametrize(
-    ("architecture", "side", "settings", "early"),
+    ("architecture", "side", "settings", "early", "late"),
     [
-        ("vit", 224, {}, 160),
-        ("swin", 224, {"min_crop": 1, "flips": "none"}, 160),
-        ("vt", 224, {}, 224),
-        ("linformer", 224, {}, 224),
-        ("vit", 96, {}, 96),
-        ("vit", 224, {"image_size": 224}, 160),
-        ("vit", 224, {"early_scale": 1}, 224),
-        ("vit", 224, {"effort": "balanced", "stages": "probe,tune"}, 224),
+        ("vit", 224, {}, 112, 168),
+        ("vit", 224, {"effort": "balanced", "stages": "probe,tune"}, 112, 168),
+        ("vit", 224, {"early_scale": 1, "late_scale": 1}, 224, 224),
+        ("vit", 96, {}, 96, 96),
+        ("swin", 224, {"min_crop": 1, "flips": "none"}, 160, 224),
+        ("vt", 224, {}, 224, 224),
+        ("linformer", 224, {}, 224, 224),
     ],
 )
-def test_full_starts_on_smaller_pictures(
-    architecture, side, settings, early, colours, tmp_path, monkeypatch
+def test_tuning_starts_on_smaller_pictures(
+    architecture, side, settings, early, late, colours, tiny, tmp_path, monkeypatch
 ):
     seen, loss = [], Supervised.__call__
 
@@ -86,10 +83,10 @@ def test_full_starts_on_smaller_pictures(
         return loss(self, model, pixels, rows)
 
     monkeypatch.setattr(Supervised, "__call__", watched)
-    base = save_tiny(architecture, tmp_path / "base", Preprocessing((side, side)))
-    finetune(colours, tmp_path / "m", model=base, **QUICK | {"batch_size": 32} | settings)
+    options = QUICK | {"batch_size": 32, "image_size": side} | settings
+    finetune(colours, tmp_path / "m", model=tiny[architecture], **options)
     validation = [(False, side, side)]
-    assert seen == [(True, early, early)] * 2 + validation + [(True, side, side)] * 2 + validation
+    assert seen == [(True, early, early)] * 2 + validation + [(True, late, late)] * 2 + validation
 
 
 def test_only_the_top_blocks_or_adapters_are_tuned(tiny, colours, tmp_path):

@@ -73,7 +73,8 @@ def _train(parser: Parser, argv: Sequence[str], needs_data: bool = True) -> None
     for field in dataclasses.fields(Options):
         if field.metadata:
             shown = f" (default {field.default})" if field.name in ("model", "effort") else ""
-            parser.setting(_flag(field.name), field.metadata["help"] + shown, field.type is bool)
+            is_switch = field.type in (bool, bool | None)
+            parser.setting(_flag(field.name), field.metadata["help"] + shown, is_switch)
     # The rest are checked once transformers is loaded.
     for flag in {word.partition("=")[0] for word in argv if re.match(r"--\w", word)}:
         if flag not in parser._option_string_actions and flag != "--json":

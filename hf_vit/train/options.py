@@ -16,6 +16,7 @@ RANGED = (
     "colour_jitter",
     "change_kept",
     "starting_head",
+    "usual_epochs",
 )
 # In the order that they run in.
 STAGES = ("probe", "stop-if-enough", "tune", "blend", "refit", "keep-better")
@@ -23,10 +24,11 @@ STAGES = ("probe", "stop-if-enough", "tune", "blend", "refit", "keep-better")
 
 @dataclass(frozen=True)
 class Options(DataOptions):
-    model: str = option("vit", "vit, swin, linformer, vt, a model folder or a Hub id")
+    model: str = option("auto", "auto, vit, swin, linformer, vt, a model folder or a Hub id")
     effort: Literal["fast", "balanced", "full"] = option("balanced", "fast, balanced or full")
     stages: tuple[str, ...] = option(("probe",), f"in place of the effort's: {', '.join(STAGES)}")
     minutes: float | None = option(None, "a time budget, which tuning fills", gt=0, le=100_000)
+    trial: bool | None = option(None, "try larger bases and pictures; by default on a GPU")
     pretrained: bool = option(True, "false starts from random weights")
     preset: str | None = option(None, "size of a new model, such as Ti, S or B")
     image_size: int | None = option(None, "side of the model's input, in pixels", ge=8, le=4096)
@@ -90,6 +92,11 @@ class Options(DataOptions):
         }
         rate = {"learning_rate": chosen.pop("learning_rate")} if "learning_rate" in chosen else {}
         return replace(self, **chosen, trainer=self.trainer | rate, ranges={})
+
+    @property
+    def base(self) -> str:
+        """What to load first. A trial may then replace `auto`."""
+        return "vit" if self.model == "auto" else self.model
 
     @property
     def converts(self) -> bool:

@@ -28,9 +28,11 @@ from hf_vit.train.options import Options
 from hf_vit.train.recipe import resolve
 from hf_vit.train.sizing import sized
 from hf_vit.train.stages import Run, run_stages
-from hf_vit.train.start import Start, starting_point
+from hf_vit.train.start import Start, adapted_encoder, starting_point
 from hf_vit.train.training_set import TrainingSet
+from hf_vit.train.trial import Trial, has_detail
 from hf_vit.weights.folder import claimed, features_folder
+from hf_vit.weights.load import Loaded, load_model
 from hf_vit.weights.push import Destination
 
 
@@ -104,23 +106,52 @@ def _train(source: Any, out: Path, start: Start, clock: Clock) -> None:
     processes, runtime = join_processes(options)
     catalog, earlier = _read_data(source, out, start)
     job = Job(options, processes, runtime, out, clock)
-    scaled = replace(start.loaded.preprocessing, scaling=catalog.scaling)
-    loaded = sized(start._replace(loaded=replace(start.loaded, preprocessing=scaled)), catalog, job)
-    if "tune" in options.stages or options.converts:
-        loaded = replace(loaded, preprocessing=CachedPreprocessing.of(loaded.preprocessing))
-    job.begin(loaded, catalog.examples)
-    say(
-        f"Training {loaded.base_model or options.model} at {loaded.preprocessing.size[0]} px, "
-        f"{options.effort}, on {processes.num_processes} × {runtime.device.type} "
-        f"in {str(runtime.dtype).removeprefix('torch.')}."
-    )
+    loaded = _prepared(start, catalog, job)
     likeness = keep_copies_together(job, loaded, catalog.split("train", "validation"))
     # Drawn again, now that the near-copies are known.
     catalog.ensure_validation(options.validation_share, options.seed, earlier.seen)
     data = TrainingSet(catalog, earlier, options.balance_classes)
+    loaded = _after_trial(start._replace(loaded=loaded), catalog, data, job)
+    job.begin(loaded, catalog.examples)
+    say(
+        f"Training {loaded.base_model or options.base} at {loaded.preprocessing.size[0]} px, "
+        f"{options.effort}, on {processes.num_processes} × {runtime.device.type} "
+        f"in {str(runtime.dtype).removeprefix('torch.')}."
+    )
     run = Run(job, data, earlier, loaded, likeness)
     run_stages(run)
     finish(run, catalog)
+
+
+def _prepared(start: Start, catalog: Catalog, job: Job) -> Loaded:
+    """The base, with a preprocessing that suits these images."""
+    scaled = replace(start.loaded.preprocessing, scaling=catalog.scaling)
+    loaded = sized(start._replace(loaded=replace(start.loaded, preprocessing=scaled)), catalog, job)
+    if "tune" in start.options.stages or start.options.converts:
+        return replace(loaded, preprocessing=CachedPreprocessing.of(loaded.preprocessing))
+    return loaded
+
+
+def _after_trial(start: Start, catalog: Catalog, data: TrainingSet, job: Job) -> Loaded:
+    options = start.options
+    if not (trial := Trial.of(job, data)):
+        return start.loaded
+    is_base_open = options.model == "auto" and options.pretrained
+    may_enlarge = start.is_size_open and not options.converts and has_detail(start.loaded, data)
+    if not (is_base_open or may_enlarge):
+        return start.loaded
+
+    def prepare(name: str) -> Loaded:
+        other = adapted_encoder(load_model(name), options, is_continued=False)
+        return _prepared(Start(options, other), catalog, job)
+
+    best = trial.attempt(start.loaded)
+    if is_base_open:
+        best = trial.larger_base(best, prepare)
+    if may_enlarge and (larger := trial.larger_pictures(best)) is not best:
+        # Tuning must see the detail that made the difference.
+        job.options, best = replace(options, late_scale=1), larger
+    return best.base
 
 
 def _read_data(source: Any, out: Path, start: Start) -> tuple[Catalog, Earlier]:

@@ -37,15 +37,14 @@ def _spread(examples: list[Example], count: int) -> list[Example]:
     return sorted(examples, key=lambda example: example.digest)[:count]
 
 
-def fitted_to_images(base: Loaded, examples: list[Example]) -> Loaded:
-    """Enlarging an image adds no detail, and tuning learns more from more steps on small ones."""
+def usual_side(base: Loaded, examples: list[Example]) -> int:
+    """The median of the images' longer sides."""
 
     def longer_side(example: Example) -> int:
         with decoding(example.source, base.preprocessing.scaling, min_side=1) as decoded:
             return max(decoded.full_size)
 
-    usual = statistics.median_high(map_ahead(longer_side, _spread(examples, IMAGES_MEASURED)))
-    return _resized(base, usual)
+    return statistics.median_high(map_ahead(longer_side, _spread(examples, IMAGES_MEASURED)))
 
 
 def _seconds_an_image(base: Loaded, examples: list[Example], runtime: Runtime) -> float:
@@ -82,14 +81,14 @@ def fitted_to_clock(
 def sized(start: Start, catalog: Catalog, job: Job) -> Loaded:
     """`start.loaded` at the run's size. With a time budget, the job's clock learns the pace."""
     options, base, examples = start.options, start.loaded, catalog.examples
-    is_open = options.image_size is None and options.image_scale is None and not start.continued
-    may_shrink = is_open and options.pretrained and base.encoder.bears_resizing
+    may_shrink = start.is_size_open
     # A head alone does better on enlarged images, and with few images that is all there will be.
     train = catalog.split("train")
     will_tune = "tune" in options.stages and not options.converts
     is_few = has_few_images(len(train), len(catalog.classes("train")))
     if may_shrink and will_tune and not is_few and catalog.split("validation"):
-        base = fitted_to_images(base, train)
+        # Enlarging adds no detail, and tuning learns more from more steps on small pictures.
+        base = _resized(base, usual_side(base, train))
     if options.minutes is not None:
         job.clock.images = len(examples)
         side, job.clock.seconds_an_image = job.on_first(

@@ -22,17 +22,22 @@ class Start(NamedTuple):
     loaded: Loaded  # the encoder, with the run's preprocessing
     continued: Loaded | None = None  # the base with its head, if hf-vit has trained it before
 
+    @property
+    def is_size_open(self) -> bool:
+        """Whether the run may choose the side of the model's input."""
+        options = self.options
+        is_given = options.image_size or options.image_scale or self.continued
+        return not is_given and options.pretrained and self.loaded.encoder.bears_resizing
+
 
 def starting_point(
     recipe: str | os.PathLike | None, settings: dict[str, Any], options: Options
 ) -> Start:
     """`options` were resolved without an architecture, and say which model to load."""
     if not options.pretrained:
-        options = resolve(
-            recipe, settings, options.model if options.model in ARCHITECTURES else None
-        )
+        options = resolve(recipe, settings, options.base if options.base in ARCHITECTURES else None)
         return Start(options, new_encoder(options))
-    base = load_model(options.model)
+    base = load_model(options.base)
     options = resolve(recipe, settings, "linformer" if options.converts else architecture_of(base))
     if options.lora_rank and base.model.config.partly_new:
         raise HfVitError("LoRA would leave this model's new modules random. Drop --lora-rank.")
@@ -48,9 +53,9 @@ def architecture_of(loaded: Loaded) -> str:
 
 
 def new_encoder(options: Options) -> Loaded:
-    if options.model not in ARCHITECTURES:
+    if options.base not in ARCHITECTURES:
         raise HfVitError(f"From scratch, --model must be one of {', '.join(ARCHITECTURES)}.")
-    kind, side = ARCHITECTURES[options.model], options.image_size or 224
+    kind, side = ARCHITECTURES[options.base], options.image_size or 224
     fields = options.config | {"image_size": side}
     torch.manual_seed(options.seed)
     try:

@@ -5,14 +5,11 @@ flipped image's. If that part tells nothing of the class, a flip destroys nothin
 """
 
 import copy
-import math
-import random
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hf_vit.data.examples import Example
 from hf_vit.data.parallel import map_ahead
 from hf_vit.data.splits import unit_numbers
 from hf_vit.features.embedder import Embedder
@@ -47,7 +44,7 @@ def agreement(differences: Tensor, belong_together: Tensor) -> float:
 
 def choose_flips(job: Job, base: Loaded, data: TrainingSet) -> str:
     """One of the values of `--flips`."""
-    examples = _sample(data, job.options.seed)
+    examples = data.sample(IMAGES, IMAGES_A_CLASS, job.options.seed)
     preprocessing = base.preprocessing
     pixels = torch.stack(list(map_ahead(preprocessing.load, [each.source for each in examples])))
     side = min(LARGEST_SIDE, *preprocessing.size)
@@ -80,12 +77,3 @@ def choose_flips(job: Job, base: Loaded, data: TrainingSet) -> str:
         agreement(each, same_class) > SIGNIFICANT for each in differences(pixels.flip(2))
     )
     return "mirror" if has_an_up or tells_the_class(pixels.transpose(2, 3)) else "all"
-
-
-def _sample(data: TrainingSet, seed: int) -> list[Example]:
-    chance = random.Random(seed)
-    by_class: dict[tuple[str, ...] | None, list[Example]] = {}
-    for example in chance.sample(data.train, len(data.train)):
-        by_class.setdefault(example.labels, []).append(example)
-    each = max(IMAGES_A_CLASS, math.ceil(IMAGES / len(by_class)))
-    return [example for examples in by_class.values() for example in examples[:each]][:IMAGES]

@@ -1,5 +1,7 @@
 """The images and classes that a run learns."""
 
+import math
+import random
 from typing import Any
 
 import numpy as np
@@ -46,6 +48,14 @@ class TrainingSet:
 
     def class_ids(self, example: Example) -> list[int]:
         return [self.ids[label] for label in example.labels or ()]
+
+    def sample(self, count: int, least_a_class: int, seed: int) -> list[Example]:
+        """Training images: as many of each class, from as many classes as there is room for."""
+        by_class: dict[tuple[str, ...] | None, list[Example]] = {}
+        for example in random.Random(seed).sample(self.train, len(self.train)):
+            by_class.setdefault(example.labels, []).append(example)
+        each = max(least_a_class, math.ceil(count / len(by_class)))
+        return [example for examples in by_class.values() for example in examples[:each]][:count]
 
     def targets(self, examples: list[Example]) -> Targets:
         ids, weights = list(map(self.class_ids, examples)), torch.ones(len(examples))

@@ -32,7 +32,10 @@ LABEL_SMOOTHING = 0.1
 # Adapters start at zero and need larger steps than weights that are already right.
 LORA_RATE = 10
 # Tuning shrinks no picture below this, and gives more epochs to none that is smaller still.
-LEAST_SIDE, USUAL_SIDE = 96, 224
+LEAST_SIDE = 96
+# `usual_epochs` are for pictures of this side, and a model of this many weights: a ViT-S.
+USUAL_SIDE, SMALL_MODEL = 224, 23_000_000
+FEWEST_EPOCHS = 3
 # `--minutes` is filled with at most this many epochs, by when the images are learnt by heart.
 MOST_EPOCHS = 30
 
@@ -114,12 +117,16 @@ def _training_sizes(
     return sizes
 
 
-def _epochs(preprocessing: Preprocessing, options: Options) -> float:
-    """Where `--epochs` is not given. Smaller pictures make cheaper steps, so they get more."""
+def _epochs(encoder: Encoder, preprocessing: Preprocessing, options: Options) -> float:
+    """Where `--epochs` is not given."""
     if options.minutes is not None:
         return MOST_EPOCHS
-    side = min(USUAL_SIDE, max(LEAST_SIDE, *preprocessing.size))
-    return round(options.usual_epochs * USUAL_SIDE / side)
+    usual = options.usual_epochs
+    # A larger model learns in fewer steps, and each costs more.
+    for_its_size = usual * math.sqrt(SMALL_MODEL / max(SMALL_MODEL, encoder.num_parameters()))
+    # Smaller pictures make cheaper steps, so they get more.
+    cheaper = max(1, USUAL_SIDE / max(LEAST_SIDE, *preprocessing.size))
+    return max(1, round(max(for_its_size, min(usual, FEWEST_EPOCHS)) * cheaper))
 
 
 def _rate_factor(encoder: Encoder, options: Options, name: str) -> float:
@@ -151,7 +158,7 @@ def tune_encoder(job: Job, base: Loaded, start: ImageClassifier, data: TrainingS
         say(FLIPS_CHOSEN[flips])
     encoder, validation = model.encoder, data.targets(data.validation)
     settings: dict[str, Any] = {"eval_strategy": "epoch" if data.validation else "no"}
-    settings |= {"num_train_epochs": _epochs(preprocessing, options)} | options.trainer
+    settings |= {"num_train_epochs": _epochs(encoder, preprocessing, options)} | options.trainer
     smoothing = settings.pop("label_smoothing_factor", LABEL_SMOOTHING)
     arguments = training_arguments(job, TUNING, len(data.train), **settings)
     if options.minutes is None:

@@ -1,5 +1,6 @@
 # The fitted head, then every weight.
 stages: [probe, tune, refit]
+trial: true
 tuned_share: 1
 layer_decay: 0.8
 learning_rate: 1e-4
@@ -7,9 +8,11 @@ usual_epochs: 3
 # Half the pixels for the first half of the steps. Accuracy changed by no more than noise.
 early_scale: 0.7
 vit:
-  # As in `balanced`, on larger pictures and for twice as long.
+  # As in `balanced`, from the best of several bases, and for longer.
   stages: [probe, tune, blend, refit]
-  usual_epochs: 6
+  usual_epochs: 8
+  early_scale: 0.5
+  late_scale: 0.75
   head_rate: 10
   adam_beta2: 0.95
   weight_decay: 0.05

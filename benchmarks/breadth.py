@@ -61,7 +61,7 @@ class Case(NamedTuple):
 
     @property
     def epochs(self) -> int:
-        """As many as our recipes have."""
+        """For `full` and its peer."""
         return 6 if self.architecture == "VT" else 3
 
     @property
@@ -98,11 +98,13 @@ def prepare(case: Case) -> None:
 
 
 def train(case: Case, effort: str, interface: str) -> None:
+    options = {"effort": effort} | ({"epochs": case.epochs} if effort == "full" else {})
+    flags = [f"--{name}={value}" for name, value in options.items()]
     base, out = case.work / "base", case.out()
     if interface == "Python":
-        finetune(case.table, out, model=base, effort=effort)
+        finetune(case.table, out, model=base, **options)
     else:
-        command("train", case.table, "--model", base, "--effort", effort, "--out", out)
+        command("train", case.table, "--model", base, *flags, "--out", out)
 
 
 def explain(case: Case) -> None:

@@ -1,6 +1,7 @@
 """How true the maps are, and what they cost: explanations.py PETS_MODEL LINFORMER_MODEL
 
-Both arguments are models fine-tuned on dogs vs cats, the first with the default base.
+Both arguments are models fine-tuned on dogs vs cats, the first with the default base. With the one
+argument `flowers`, it fits heads for flowers102 on newer bases, and measures those.
 
 Flip rate: on the model's own input, grey out the 10, 20, 30, 50 and 70% of a 14×14 grid that a map
 ranks highest. It is the mean share of predictions that change.
@@ -17,9 +18,10 @@ from common import SWIN_T, VIT_B, VIT_S, data_folder, header, race, row
 from PIL import Image
 from pytorch_grad_cam import GradCAM
 
-from hf_vit import Classifier, load_image
+from hf_vit import Classifier, finetune, load_image
 from hf_vit.inference.onnx import Logits
 
+NEWER_BASES = ("facebook/dinov2-with-registers-small", "google/siglip2-base-patch16-224")
 IMAGES, CELLS, SHARES = 200, 14, (0.1, 0.2, 0.3, 0.5, 0.7)
 
 
@@ -51,7 +53,7 @@ def grad_cam(name: str, pixels: torch.Tensor) -> list[np.ndarray]:
     encoder = classifier.model.encoder
     grid = encoder.grids(224, 224)[-1]
     block = encoder.blocks[-1].requires_grad_()
-    layer = block.norm1 if grid.prefix else encoder.norm
+    layer = encoder.norm if encoder.config.pooling == "mean" else block.norm1
 
     def as_image(tokens: torch.Tensor) -> torch.Tensor:
         return tokens[:, grid.prefix :].mT.unflatten(2, grid[:2])
@@ -139,8 +141,16 @@ def demo_latency(name: str) -> None:
     app.close()
 
 
-if __name__ == "__main__":
-    pets_model, linformer = sys.argv[1:]
+def flowers(scratch: Path) -> None:
+    data, models = data_folder() / "flowers102", {}
+    one_each = [min(folder.iterdir()) for folder in sorted(data.glob("test/*"))]
+    for base in NEWER_BASES:
+        out = finetune(data / "train", scratch / base, model=base, effort="fast", image_size=224)
+        models[base] = (str(out), one_each[::2])
+    faithfulness(models)
+
+
+def main(pets_model: str, linformer: str) -> None:
     imagenet = sorted((data_folder() / "imagenet_val/images").iterdir())[:IMAGES]
     pets = sorted((data_folder() / "pet_masks/images").iterdir())
     faithfulness(
@@ -161,3 +171,11 @@ if __name__ == "__main__":
         }
     )
     demo_latency(pets_model)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] == ["flowers"]:
+        with tempfile.TemporaryDirectory() as temporary:
+            flowers(Path(temporary))
+    else:
+        main(*sys.argv[1:])

@@ -7,7 +7,7 @@ Names are imported on first use, as torch takes seconds to load. Using a model c
 from importlib import import_module
 from typing import Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "HfVitError": "errors",

@@ -118,6 +118,15 @@ def test_tuning_fills_the_minutes_and_ends_its_schedule(
     assert rates[-1] < 0.02 * max(rates)
 
 
+def test_tuning_winds_down_once_it_no_longer_pays(tiny, colours, tmp_path):
+    frozen = {"model": tiny["vit"], "stages": "probe,tune", "lr": 0, "device": "cpu"}
+    for length, epochs in (({"usual_epochs": 4}, 6), ({"epochs": 9}, 9)):
+        out = finetune(colours, tmp_path / "m", overwrite=True, **frozen, **length)
+        assert metrics(out)["training"]["epochs"] == epochs
+    improving = [{"epoch": n, "eval_loss": 1 / n, "eval_accuracy": 0.5} for n in range(1, 9)]
+    assert clock.Pace(patience=2).share_by_gains(improving, 8.5, 10) == 0
+
+
 def test_too_few_minutes_skip_tuning_or_are_refused(slow_steps, tiny, colours, tmp_path):
     options = {"model": tiny["vit"], "stages": "probe,tune"}
     assert not changed(tiny["vit"], finetune(colours, tmp_path / "m", minutes=0.2, **options))

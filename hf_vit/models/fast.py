@@ -182,7 +182,8 @@ def _is_plain(layer: nn.Module) -> bool:
 def linear(layer: nn.Linear, x: Tensor, gelu: str | None = None) -> Tensor:
     """`layer(x)` by the fastest path there is; then GELU, if its `approximate` is given."""
     if eager_cpu(x) and _has_onednn() and _is_plain(layer):
-        weight, bias = layer.weight, layer.bias
+        weight = layer.weight
+        bias: Tensor | None = layer.bias
         dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
         usable = dtype in _dtypes.get() and weight.dtype in (dtype, torch.float32)
         if usable and not needs_grad(x, weight, bias):

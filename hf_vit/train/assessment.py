@@ -41,7 +41,7 @@ class UserSplit:
 
     @classmethod
     def of(cls, catalog: Catalog, data: TrainingSet, record: Record) -> "UserSplit":
-        warnings = []
+        warnings: list[str] = []
         for split in ("test",) if catalog.made_validation else ("test", "validation"):
             examples = catalog.split(split)
             fresh = [example for example in examples if example.digest not in record.digests]

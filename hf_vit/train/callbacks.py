@@ -12,13 +12,16 @@ from hf_vit.train.job import Job
 
 
 class PaceCallback(TrainerCallback):
-    """Keeps the pace up to date, and stops when the time has run out."""
+    """Keeps the pace up to date, and stops at the end of the schedule."""
 
     def __init__(self, pace: Pace, job: Job) -> None:
         self.pace, self.job = pace, job
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         share = state.global_step / state.max_steps
+        if self.pace.patience:
+            gains = self.pace.share_by_gains(state.log_history, state.epoch, state.epoch / share)
+            share = max(share, gains)
         if self.pace.seconds is not None:  # All processes go by the first one's clock.
             share = max(share, self.job.on_first(self.pace.share_by_time))
         self.pace.share_done = min(1, share)

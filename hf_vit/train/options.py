@@ -16,7 +16,6 @@ RANGED = (
     "colour_jitter",
     "change_kept",
     "starting_head",
-    "usual_epochs",
 )
 # In the order that they run in.
 STAGES = ("probe", "stop-if-enough", "tune", "blend", "refit", "keep-better")
@@ -69,6 +68,7 @@ class Options(DataOptions):
     usual_epochs: float = option(
         3.0, "without --epochs, at 224 px; smaller pictures get more", gt=0
     )
+    patience: int | None = option(2, "of those epochs with no gain, before tuning winds down", ge=1)
     layer_decay: float = option(1.0, "learning rate of a block relative to the next", gt=0, le=1)
     epoch_decay: float | None = option(None, "step the rate by this each epoch", gt=0, le=1)
     step_limit: int | None = option(None, "tuning is shortened to this many steps", ge=1)

@@ -41,7 +41,8 @@ FROM_RANDOM_WEIGHTS = {"stages": ["tune"], "early_scale": 1}
 TUNING_OPTIONS = (
     *("flips", "min_crop", "colour_jitter", "trivial_augment", "mixup", "muon", "tuned_share"),
     *("layer_decay", "epoch_decay", "lora_rank", "early_scale", "late_scale", "step_limit"),
-    *("parameter_limit", "head_rate", "starting_head", "change_kept", "usual_epochs", "trial"),
+    *("parameter_limit", "head_rate", "starting_head", "change_kept", "usual_epochs"),
+    *("trial", "patience"),
 )
 _OWN = {field.name: field for field in dataclasses.fields(Options) if field.metadata}
 

@@ -118,15 +118,15 @@ class ImageTrainer(Trainer):
         validation: list[Example],
         flips: str,
         sizes: list[tuple[int, int]] | None = None,
-        seconds: float | None = None,
+        pace: Pace | None = None,
         **arguments: Any,
     ) -> None:
         """`rate_of` gives a parameter's learning rate, by its name, as a factor.
 
         The objective's rows count through `train` and on through `validation`. `sizes` are those
-        of the pictures in each half of the schedule, which hurries to end within any `seconds`.
+        of the pictures in each half of the schedule, which `pace` may hurry.
         """
-        self.pace = Pace(seconds)
+        self.pace = pace or Pace()
         super().__init__(
             train_dataset=_rows(0, len(train)),
             eval_dataset=_rows(len(train), len(validation)),
@@ -202,11 +202,11 @@ class ImageTrainer(Trainer):
             return self.lr_scheduler
         if self.options.epoch_decay is None:
             scheduler = super().create_scheduler(num_training_steps, optimizer)
-            if self.pace.seconds is not None and hasattr(scheduler, "lr_lambdas"):
+            if (self.pace.seconds or self.pace.patience) and hasattr(scheduler, "lr_lambdas"):
                 by_step = scheduler.lr_lambdas[0]
 
-                def by_pace(_: int) -> float:
-                    return by_step(self.pace.share_done * num_training_steps)
+                def by_pace(step: int) -> float:
+                    return by_step(max(step, self.pace.share_done * num_training_steps))
 
                 scheduler.lr_lambdas = [by_pace] * len(scheduler.lr_lambdas)
             return scheduler

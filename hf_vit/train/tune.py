@@ -19,6 +19,7 @@ from hf_vit.errors import Diverged, needs_extra
 from hf_vit.heads.calibration import fit_temperature
 from hf_vit.heads.task import Targets
 from hf_vit.models.base import Encoder, ImageClassifier
+from hf_vit.train.clock import Pace
 from hf_vit.train.job import TUNING, Job
 from hf_vit.train.options import Options
 from hf_vit.train.start import scaled_side
@@ -129,6 +130,12 @@ def _epochs(encoder: Encoder, preprocessing: Preprocessing, options: Options) ->
     return max(1, round(max(for_its_size, min(usual, FEWEST_EPOCHS)) * cheaper))
 
 
+def _pace(job: Job) -> Pace:
+    seconds = None if job.clock.minutes is None else max(1, job.clock.seconds_to_tune())
+    has_a_length = job.options.trainer.keys() & {"num_train_epochs", "max_steps"}
+    return Pace(seconds, None if has_a_length else job.options.patience)
+
+
 def _rate_factor(encoder: Encoder, options: Options, name: str) -> float:
     """A parameter's learning rate, as a share of the top block's: layer-wise decay."""
     _, is_in_encoder, own_name = name.partition("encoder.")
@@ -185,7 +192,7 @@ def tune_encoder(job: Job, base: Loaded, start: ImageClassifier, data: TrainingS
         data.validation,
         flips,
         _training_sizes(encoder, preprocessing, options),
-        None if job.clock.minutes is None else max(1, job.clock.seconds_to_tune()),
+        _pace(job),
         model=_make_trainable(model, job),
         args=arguments,
         compute_metrics=measure,

@@ -11,14 +11,16 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # The workers share the cores.
     os.environ["OMP_NUM_THREADS"] = "1"
 
 import json  # noqa: E402
+import shutil  # noqa: E402
 from pathlib import Path  # noqa: E402
 from types import SimpleNamespace  # noqa: E402
 
 import pytest  # noqa: E402
-from helpers import DESIGNS, class_folders, save_tiny  # noqa: E402
+from helpers import DESIGNS, HOSTILE, class_folders, save_tiny  # noqa: E402
 
 from hf_vit import finetune  # noqa: E402
 from hf_vit.cli import main  # noqa: E402
+from hf_vit.data.preprocess import Preprocessing  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -48,6 +50,53 @@ def colours(tmp_path_factory):
 def trained(tiny, colours, tmp_path_factory):
     out = tmp_path_factory.mktemp("trained") / "model"
     return finetune(colours, out, model=tiny["vit"], effort="fast", image_size=32)
+
+
+@pytest.fixture(scope="module")
+def demo(trained, tmp_path_factory):
+    """Its address, and its classifiers by name."""
+    from hf_vit.demo.serve import launch, load_models
+
+    folder = tmp_path_factory.mktemp("demo") / "swin"
+    labels = [HOSTILE, "crane", "crane", *(f"kind {n}" for n in range(6))]
+    cropping = Preprocessing((32, 32), resize=32)
+    classifiers = load_models([trained, save_tiny("swin", folder, cropping, labels=labels)])
+    app = launch(classifiers)
+    yield app.local_url, classifiers
+    app.close()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not shutil.which("chromium"):
+        pytest.skip("needs Chromium on the PATH")
+    from playwright.sync_api import expect, sync_playwright
+
+    expect.set_options(timeout=30_000)
+    camera = ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=camera)
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a page, which must ask no other site for anything, and raise no script error."""
+    context, faults = browser.new_context(), []
+
+    def refuse(route):
+        faults.append(route.request.url)
+        route.abort()
+
+    def open_page(url):
+        page = context.new_page()
+        page.route(lambda asked: not asked.startswith("http://127.0.0.1:"), refuse)
+        page.on("pageerror", faults.append)
+        page.goto(url)
+        return page
+
+    yield open_page
+    context.close()
+    assert faults == []
 
 
 @pytest.fixture

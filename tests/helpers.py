@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from gradio_client import Client
 from PIL import Image
 from safetensors.torch import load_file
 
@@ -21,6 +20,7 @@ from hf_vit.weights.save import save_model
 
 ROOT = Path(__file__).parents[1]
 COLOURS = {"blue": (40, 60, 210), "green": (40, 200, 60), "red": (210, 50, 40)}
+HOSTILE = "<img src=x onerror=document.title=1>"
 _VIT = {"patch_size": 8, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 TINY = {
     "vit": _VIT,
@@ -145,6 +145,8 @@ def connect(url):
     By default each request would load the system's certificates, even for plain HTTP, and give up
     after 5 s, which makes a busy machine fail a test.
     """
+    from gradio_client import Client
+
     patient = {"timeout": 120}
     return Client(
         url, verbose=False, analytics_enabled=False, ssl_verify=False, httpx_kwargs=patient

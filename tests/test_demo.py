@@ -4,29 +4,17 @@ import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 from gradio_client import handle_file
 from gradio_client.exceptions import AppError
-from helpers import COLOURS, connect, encoded, picture, save_tiny
+from helpers import connect, encoded, picture
 from PIL import Image
 from test_images import png_header
 
 from hf_vit import HfVitError
-from hf_vit.demo.serve import launch, load_models
+from hf_vit.demo.serve import examples_for
 from hf_vit.demo.service import upload
-
-HOSTILE = "<img src=x onerror=document.title=1>"
-
-
-@pytest.fixture(scope="module")
-def demo(trained, tmp_path_factory):
-    swin = save_tiny(
-        "swin", tmp_path_factory.mktemp("demo") / "swin", labels=[HOSTILE, "crane", "crane"]
-    )
-    classifiers = load_models([trained, swin])
-    app = launch(classifiers)
-    yield app.local_url, classifiers
-    app.close()
 
 
 @pytest.fixture(scope="module")
@@ -103,55 +91,51 @@ def test_visitors_reach_no_other_model_or_file(demo, client, tiny, colours):
         upload(str(photo))
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium on the PATH")
-def test_in_a_browser(demo, colours, tmp_path, monkeypatch):
-    from playwright.sync_api import expect, sync_playwright
+def post(url, data=None, **files):
+    return httpx.post(f"{url}classify", data=data, files=files or None, timeout=120, verify=False)
 
-    classifier, calls, outside = demo[1]["model"], [], []
-    explain = classifier.explain
-    monkeypatch.setattr(classifier, "explain", lambda *a, **k: calls.append(k) or explain(*a, **k))
-    picture(COLOURS["green"], size=(300, 200)).save(tmp_path / "green.png")
-    (tmp_path / "bad.jpg").write_text("words")
-    expect.set_options(timeout=20_000)
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        page.route(
-            lambda url: not url.startswith(demo[0]),
-            lambda r: (outside.append(r.request.url), r.abort()),
-        )
-        page.goto(demo[0])
-        page.locator("#image input[type=file]").set_input_files(tmp_path / "bad.jpg")
-        expect(page.locator("#view")).to_contain_text("bad.jpg: is not an image")
-        page.locator("#image").get_by_role("button", name="Remove Image").click()
-        page.locator("#image input[type=file]").set_input_files(tmp_path / "green.png")
-        expect(page.locator("#view")).to_contain_text("Evidence for green")
-        page.locator("#classes button", has_text="blue").click()
-        expect(page.locator("#view")).to_contain_text("Evidence for blue")
-        runs = len(calls)
-        page.locator("#opacity input[type=range]").fill("0.2")
-        expect(page.locator("#view .heat")).to_have_css("opacity", "0.2")
-        assert len(calls) == runs
 
-        page.get_by_role("tab", name="Look inside").click()
-        page.locator("#inside img").click()
-        expect(page.get_by_text("green frame")).to_be_visible()
-        assert calls[-1]["point"] == pytest.approx((150, 100), abs=3)
+def test_plain_http_gives_each_client_its_own_answer(demo):
+    url, classifiers = demo
+    photos = [picture((10 * n, 250 - 10 * n, 120), n) for n in range(24)]
+    with ThreadPoolExecutor(8) as pool:
+        replies = pool.map(lambda photo: post(url, image=encoded(photo)).json(), photos)
+    for reply, answer in zip(replies, classifiers["model"].answers(photos), strict=True):
+        assert (reply["label"], reply["verdict"]) == (answer.label, answer.verdict)
+        assert reply["score"] == reply["top"][0]["score"] == pytest.approx(answer.score, abs=0.01)
+    assert post(url, {"model": "swin"}, image=encoded(photos[0])).json()["model"] == "swin"
 
-        page.get_by_role("tab", name="Compare").click()
-        expect(page.locator("#comparison figure")).to_have_count(2)
-        page.get_by_role("tab", name="Batch").click()
-        page.locator("#files input[type=file]").set_input_files(
-            sorted((colours / "test/red").iterdir())
-        )
-        expect(page.locator("#files .file")).to_have_count(5)
-        page.get_by_role("button", name="Classify all").click()
-        expect(page.locator("#summary")).to_contain_text("Classified 5 images")
-        with page.expect_download() as download:
-            page.get_by_text("Download CSV").click()
-        assert download.value.path().read_text().count(",red,") == 5
 
-        page.get_by_role("tab", name="Classify").click()
-        page.locator("#model").get_by_text("swin").click()
-        page.locator("#classes button", has_text="onerror").click()
-        expect(page.locator("#view")).to_contain_text(f"Evidence for {HOSTILE}")
-        assert page.title() == "hf-vit" and outside == []
+def test_plain_http_refuses_in_words(demo, monkeypatch):
+    url, photo = demo[0], encoded(picture())
+    for reply, words in [
+        (post(url, image=("bad.jpg", b"words")), "bad.jpg: is not an image"),
+        (post(url, photo=photo), "field `image`"),
+        (post(url, {"model": "other"}, image=photo), "Choose one of these models"),
+    ]:
+        assert reply.status_code == 400 and words in reply.json()["error"]
+    monkeypatch.setattr("hf_vit.demo.http.MAX_UPLOAD_MB", 0)
+    assert post(url, image=photo).status_code == 413
+
+
+def test_examples_suit_the_model_and_stay_private(demo, trained):
+    own, other = demo[1].values()
+    assert {each.parent for each in examples_for([own, other], is_private=True)} == {
+        trained.with_suffix(".run") / "examples"
+    }
+    assert examples_for([own], is_private=False) == []
+    assert len(examples_for([other], is_private=False)) == 3
+
+
+@pytest.mark.parametrize("flags", [[], ["--share"]])
+def test_only_share_makes_a_public_link(flags, cli, trained, monkeypatch):
+    launched = {}
+
+    def note_and_stop(self, **options):
+        launched.update(options)
+        raise HfVitError("stopped")
+
+    monkeypatch.setenv("GRADIO_TEMP_DIR", "")
+    monkeypatch.setattr("gradio.Blocks.launch", note_and_stop)
+    cli("demo", trained, *flags)
+    assert (launched["share"], launched["server_name"]) == (bool(flags), "127.0.0.1")

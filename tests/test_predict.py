@@ -3,6 +3,7 @@ import io
 import json
 import re
 import sys
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -24,6 +25,8 @@ from PIL import Image
 from transformers import AutoModel, pipeline
 
 from hf_vit import Classifier, HfVitError, load_image
+from hf_vit.inference.explain.overlays import rgb
+from hf_vit.inference.tiles import classify_tiles
 
 
 def rows(text):
@@ -74,6 +77,49 @@ def test_a_kaggle_submission(cli, trained, tmp_path):
         ("10", True),
     ]
     assert "already exists" in cli(*command).err
+
+
+def test_a_maps_shares_are_of_its_area_and_its_colours_the_legends(trained):
+    stained = Image.new("RGB", (130, 50), (200, 90, 180))
+    tiles = classify_tiles(Classifier.from_pretrained(trained), stained, 32)
+    winners = [int(left >= 96) for left, *_ in tiles.boxes]
+    two = replace(tiles, probabilities=np.eye(3)[winners])
+    assert two.shares() == pytest.approx({0: 96 / 130, 1: 34 / 130})
+    drawn, named = np.array(two.overlay().getpixel((16, 16))), np.array(rgb(two.legend()[0][1]))
+    assert drawn / drawn.sum() == pytest.approx(named / named.sum(), abs=0.01)
+    ten = replace(tiles, probabilities=np.eye(10), labels=["crane", "crane", *"abcdefgh"])
+    names, colours, shares = zip(*ten.legend(), strict=True)
+    assert len(set(names)) == len(set(colours)) == 10 and sum(shares) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("noise", [0, 0.3])
+def test_an_answer_does_not_depend_on_its_batch(noise, tiny):
+    """Kernels may round differently at each batch size. Here they are made to."""
+    classifier = Classifier.from_pretrained(tiny["vit"], device="cpu", dtype="bfloat16")
+    photos, passes = [picture(seed=n) for n in range(12)], []
+
+    def round_by_batch(module, inputs, output):
+        passes.append(len(output))
+        return output + noise * (len(output) > 1) * torch.randn_like(output)
+
+    classifier.model.encoder.norm.register_forward_hook(round_by_batch)
+    together = classifier.probabilities(photos)
+    assert (passes.count(1) == 12) if noise else (passes.count(1) in (1, 12))
+    alone = np.concatenate([classifier.probabilities(photo) for photo in photos])
+    assert together == pytest.approx(alone, abs=0.002)
+
+
+@pytest.mark.parametrize("method", ["evidence", "rollout"])
+@pytest.mark.parametrize("folder", ["optimized", "vit"])
+def test_an_explanation_has_the_answer_that_predict_gives(folder, method):
+    classifier = Classifier.from_pretrained(ROOT / "tests/released/v1" / folder, dtype="bfloat16")
+    for photo in (picture(colour, n) for colour in COLOURS.values() for n in range(3)):
+        [answer], explanation = classifier.answers(photo), classifier.explain(photo, method=method)
+        assert explanation.label == answer.label
+        assert explanation.probabilities == pytest.approx(answer.probabilities, abs=1e-6)
+        assert np.array_equal(
+            explanation.cells, classifier.explain(photo, answer.label, method).cells
+        )
 
 
 def test_tiles_make_a_class_map(cli, trained, tmp_path):

@@ -178,6 +178,7 @@ def _demo(parser: Parser) -> None:
     parser.add_argument("models", metavar="MODEL", nargs="*", help=MODEL)
     parser.add_argument("--port", type=int, help="by default the first free one from 7860")
     parser.add_argument("--host", default="127.0.0.1", help="0.0.0.0 opens it to the network")
+    parser.flag("--share", "also make a public link through Gradio's servers, for Colab or Kaggle")
     parser.runtime_options()
 
 

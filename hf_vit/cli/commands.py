@@ -231,7 +231,7 @@ def export(args: Namespace) -> Outcome:
 def demo(args: Namespace) -> Outcome:
     from hf_vit.demo.serve import serve
 
-    serve(args.models, args.host, args.port, device=args.device, dtype=args.dtype)
+    serve(args.models, args.host, args.port, args.share, device=args.device, dtype=args.dtype)
     return Outcome()
 
 

@@ -24,6 +24,7 @@ MAX_MEMBER_BYTES = 2**30
 # Photos hardly compress, so an archive that grows this much is a bomb or a mistake.
 MAX_EXPANSION, EXPANSION_ALLOWANCE = 200, 2**30
 HIDDEN = "is a hidden or system file"
+INNER_ZIP = "is a zip among images, and is opened only when given by itself"
 SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}
 UNPACKING_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError)
 
@@ -195,15 +196,22 @@ def _on_disk(file: File) -> Path:
     return Path(copy.name)
 
 
-def images_in(path: Path, shown: str) -> tuple[list[File], list[Skipped]]:
-    """The images that an argument stands for, and what could not be read, named under `shown`."""
+def images_in(path: Path, shown: str) -> tuple[list[File], list[Skipped], list[Skipped]]:
+    """The images that an argument stands for, what could not be read, and the other files.
+
+    All are named under `shown`.
+    """
     if not path.is_dir() and not (is_zip(path.name) and path.exists()):
-        return [File(shown, str(path))], []
+        return [File(shown, str(path))], [], []
     try:
         listing = list_files(path)
     except HfVitError as error:
-        return [], [Skipped(shown, str(error).removeprefix(str(path)).lstrip(": "))]
+        return [], [Skipped(shown, str(error).removeprefix(str(path)).lstrip(": "))], []
     images = [file._replace(name=os.path.join(shown, file.name)) for file in listing.images]
     unread = (each for each in listing.skipped if each.reason not in (HIDDEN, OWN_OUTPUT))
     faults = [Skipped(os.path.join(shown, name), why) for name, why in unread]
-    return images, faults if images else [*faults, Skipped(shown, "holds no images")]
+    others = [
+        Skipped(os.path.join(shown, name), INNER_ZIP if is_zip(name) else "is not an image")
+        for name, *_ in listing.others
+    ]
+    return images, faults if images else [*faults, Skipped(shown, "holds no images")], others

@@ -2,7 +2,8 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 SPLITS = ("train", "validation", "test")
 ACCEPTED_LAYOUTS = (
@@ -93,3 +94,12 @@ def some(names: Iterable[str], most: int = 3) -> str:
     """The first few, for a message."""
     names = list(names)
     return ", ".join(names[:most]) + (", …" if len(names) > most else "")
+
+
+def distinct_names(names: Sequence[str], mark: str = "({})", first: int = 0) -> list[str]:
+    """Namesakes get their place in the list. ImageNet has two classes called "crane"."""
+    counts = Counter(names)
+    return [
+        name if counts[name] == 1 else f"{name} {mark.format(place)}"
+        for place, name in enumerate(names, first)
+    ]

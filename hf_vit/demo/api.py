@@ -88,17 +88,17 @@ def add_endpoints(service: Service) -> None:
     def compare(image: str) -> Any:
         """Every model's answer and time."""
         return [
-            {"model": name, "label": each.label, "score": each.score, "seconds": seconds}
-            for name, each, seconds in service.compare(upload(image))
+            {"model": name, "label": answer.label, "score": answer.score, "seconds": seconds}
+            for name, answer, _, seconds in service.compare(upload(image))
         ]
 
     def batch(images: list[str], model: str) -> Any:
         """A CSV for many images or zips, and the files that were skipped."""
-        result = service.batch(images, model, _untracked, shown=0)
+        result = service.batch(map(upload, images or ()), model, _untracked, shown=0)
         return csv_file(result.table, download), [each._asdict() for each in result.skipped]
 
     def tiles(image: str, model: str, side: float | None = None) -> Any:
-        """A large image's class map, and each class's share of the tiles."""
+        """A large image's class map, and each class's share of its area."""
         tiled = service.tiles(upload(image), model, side, _untracked)
         return png(tiled.figure()), {name: float(share) for name, _, share in tiled.legend()}
 

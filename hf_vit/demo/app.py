@@ -1,212 +1,232 @@
-"""The page: one image and one model on the left, and five ways to look at them on the right."""
+"""The page: one image and one model on the left, and five ways to look at them on the right.
+
+Two rules keep every result true to the inputs on screen. A view has a single listener, whose runs
+take turns and end with the latest inputs. And that listener never writes to an input.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import gradio as gr
 
 from hf_vit.data.files import File
+from hf_vit.data.names import distinct_names
 from hf_vit.demo import views
 from hf_vit.demo.api import QUEUE, add_endpoints, csv_file
-from hf_vit.demo.service import NO_IMAGE, Service, upload
+from hf_vit.demo.picker import (
+    Picked,
+    files_picker,
+    image_picker,
+    picked_file,
+    picked_image,
+    script,
+)
+from hf_vit.demo.service import NO_IMAGE, Service
 from hf_vit.errors import HfVitError
 from hf_vit.inference.explain.overlays import OPACITY
 
 TITLE = "<h1>hf-vit</h1><p>What a vision transformer sees in your image, and why.</p>"
-ALL_HEADS = "all"
+ALL_HEADS, PREDICTED = "all", -1
 CACHE_SWEEP, CACHE_AGE = 600, 3600  # seconds
+PRIVATE: dict[str, Any] = {"api_visibility": "private"}
+# For handlers that take no time, and so need not wait behind a model.
+AT_ONCE = PRIVATE | {"queue": False, "show_progress": "hidden", "trigger_mode": "always_last"}
+SET_OPACITY = "value => { document.body.style.setProperty('--heat-opacity', value) }"
+# On a phone the results lie below the inputs.
+SHOW_RESULTS = """picked => {
+    if (picked.length && innerWidth < 640) document.getElementById('results').scrollIntoView()
+}"""
+
+Changes = dict[Any, Any]  # components, and their new values
 
 
-def _image(payload: dict[str, Any] | None) -> File:
-    return upload((payload or {}).get("path"))
+class Click(NamedTuple):
+    """A pixel that was clicked in Look inside. It holds for that image and that model alone."""
+
+    picked: Picked
+    model: str
+    point: tuple[float, float]
 
 
 class Page:
-    """Handlers return a dict of the components that they change."""
-
-    def __init__(self, service: Service, examples: Sequence[str]) -> None:
-        self.service, names = service, list(service.classifiers)
+    def __init__(self, service: Service, examples: Sequence[Path]) -> None:
+        self.service, self.examples, names = service, examples, list(service.classifiers)
         gr.HTML(TITLE, elem_id="title")
-        # Only the open tab follows the image and the model.
-        self.open_tab = gr.State("Classify")
+        # Only the open tab follows the image and the model. The others are empty.
+        self.open_tab = gr.Textbox("Classify", visible="hidden")
+        tabs = {
+            "Classify": self._classify,
+            "Look inside": self._look_inside,
+            "Compare": self._compare,
+            "Batch": self._batch,
+            "Large image": self._large_image,
+        }
         with gr.Row():
             with gr.Column(scale=1, min_width=280):
-                self.image = gr.Image(
-                    label="Image", type="filepath", image_mode=None, height=260, elem_id="image"
-                )
+                preview = gr.HTML(views.DROP_HERE, elem_id="preview")
+                self.image = image_picker(examples)
                 self.model = gr.Radio(names, value=names[0], label="Model", elem_id="model")
-                gr.Examples(
-                    list(examples),
-                    self.image,
-                    cache_examples=False,
-                    examples_per_page=12,
-                    api_visibility="private",
-                )
-            with gr.Column(scale=2, min_width=280), gr.Tabs():
-                for title, fill in [
-                    ("Classify", self._classify),
-                    ("Look inside", self._look_inside),
-                    ("Compare", self._compare),
-                    ("Batch", self._batch),
-                    ("Large image", self._large_image),
-                ]:
+            with gr.Column(scale=2, min_width=280, elem_id="results"), gr.Tabs():
+                for title, fill in tabs.items():
                     with gr.Tab(title) as tab:
-                        fill(
-                            tab.select(
-                                lambda name=title: name,
-                                None,
-                                self.open_tab,
-                                api_visibility="private",
-                            )
-                        )
+                        fill()
+                    tab.select(None, None, self.open_tab, js=f"() => {title!r}", **PRIVATE)
 
-    def _on(
+        def show(picked: Picked) -> Changes:
+            image = picked and self.service[None].preprocessing.decode(self._file(picked)).image
+            return {preview: views.preview(image) if image else views.DROP_HERE}
+
+        self._follow(show, [self.image], {preview: ""})
+        self.image.change(None, self.image, js=SHOW_RESULTS, **PRIVATE)
+
+    def _file(self, picked: Picked) -> File:
+        return picked_image(picked, self.examples)
+
+    def _follow(
         self,
-        triggers: Sequence[Callable[..., Any]],
-        handler: Callable[..., dict[Any, Any]],
+        handler: Callable[..., Changes],
         inputs: list[Any],
-        outputs: list[Any],
-        blank: dict[Any, Any] | None = None,
+        blank: Changes,
+        button: gr.Button | None = None,
     ) -> None:
-        """A fault in the input shows in the first output, and the others turn `blank`."""
+        """Runs `handler` when an input changes, or `button` is pressed.
+
+        Any output that it does not give turns `blank`. A fault shows in the first output.
+        """
+        first = next(iter(blank))
 
         @wraps(handler)
-        def guarded(*args: Any, **kwargs: Any) -> dict[Any, Any]:
+        def guarded(*values: Any) -> Changes:
             try:
-                return handler(*args, **kwargs)
+                return blank | handler(*values)
             except HfVitError as error:
-                is_fault = str(error) != NO_IMAGE
-                return {outputs[0]: views.note(str(error), is_fault)} | (blank or {})
+                return blank | {first: views.note(str(error), is_error=str(error) != NO_IMAGE)}
 
-        for trigger in triggers:
-            # Gradio's own decoding would refuse or flatten files that `load_image` reads well.
-            trigger(
-                guarded,
-                inputs,
-                outputs,
-                preprocess=self.image not in inputs,
-                api_visibility="private",
-                show_progress_on=outputs[0],
-                trigger_mode="always_last",
-                **QUEUE,
-            )
+        triggers = [each.change for each in inputs] + ([button.click] if button else [])
+        gr.on(
+            triggers,
+            guarded,
+            inputs,
+            list(blank),
+            # Gradio would refuse a class or a block that the model of a moment ago does not have.
+            preprocess=False,
+            show_progress_on=first,
+            trigger_mode="always_last",
+            **PRIVATE,
+            **QUEUE,
+        )
 
-    def _classify(self, opened: Any) -> None:
-        view = gr.HTML(views.note(NO_IMAGE), elem_id="view", min_height=120)
+    def _class_choices(self, model: str | None) -> list[tuple[str, int]]:
+        names = distinct_names(self.service[model].labels)
+        return [("the predicted class", PREDICTED), *((name, n) for n, name in enumerate(names))]
+
+    def _classify(self) -> None:
+        view = gr.HTML(
+            views.note(NO_IMAGE), js_on_load=script("overlay.js"), elem_id="view", min_height=120
+        )
         classes = gr.Label(
             label="Click a class to see its evidence", show_heading=False, elem_id="classes"
         )
         with gr.Row():
-            opacity = gr.Slider(0, 1, OPACITY, step=0.05, label="Opacity", elem_id="opacity")
+            target = gr.Dropdown(
+                self._class_choices(None), value=PREDICTED, label="Evidence for", elem_id="target"
+            )
             choices = [("Evidence", "evidence"), ("Attention rollout", "rollout")]
             method = gr.Radio(choices, value="evidence", label="Overlay")
-        script = "value => { document.body.style.setProperty('--heat-opacity', value) }"
-        opacity.change(None, opacity, js=script, api_visibility="private")
-        shown = gr.State([])
+            opacity = gr.Slider(0, 1, OPACITY, step=0.05, label="Opacity", elem_id="opacity")
 
-        def verdict(image: Any, model: str) -> str:
-            return views.verdict(self.service.verdict(_image(image), model))
-
-        def show(image: Any, model: str, method_name: str, tab: str) -> dict[Any, Any]:
+        def show(picked: Picked, model: str, chosen: Any, how: str, tab: str) -> Changes:
             if tab != "Classify":
-                return {view: gr.skip()}
-            explanation = self.service[model].explain(_image(image), method=method_name)
-            top = self.service.top(model, explanation.probabilities)
-            labels = [row["label"] for row in top]
-            # ImageNet has two classes called "crane".
-            scores = {
-                row["label"] + f" ({row['id']})" * (labels.count(row["label"]) > 1): row["score"]
-                for row in top
+                return {}
+            classifier, file = self.service[model], self._file(picked)
+            [answer], names = classifier.answers(file), distinct_names(classifier.labels)
+            label = chosen if chosen in range(len(names)) else int(answer.probabilities.argmax())
+            explanation = classifier.explain(file, label, how)
+            top = self.service.top(model, answer.probabilities)
+            return {
+                view: views.answer(model, file.name, answer) + views.side_by_side(explanation, how),
+                classes: {names[row["id"]]: row["score"] for row in top},
             }
-            ids = [row["id"] for row in top]
-            page = verdict(image, model) + views.side_by_side(explanation, method_name)
-            return {view: page, classes: scores, shown: ids}
 
-        def pick(image: Any, model: str, ids: list[int], click: gr.SelectData) -> dict[Any, Any]:
-            explanation = self.service[model].explain(_image(image), ids[click.index])
-            page = verdict(image, model) + views.side_by_side(explanation, "evidence")
-            return {view: page, method: "evidence"}
+        def pick(model: str, click: gr.SelectData) -> tuple[int, str]:
+            return dict(self._class_choices(model)).get(click.value, PREDICTED), "evidence"
 
-        triggers = [self.image.change, self.model.change, method.input, opened.then]
-        inputs = [self.image, self.model, method, self.open_tab]
-        self._on(triggers, show, inputs, [view, classes, shown], {classes: None})
-        self._on([classes.select], pick, [self.image, self.model, shown], [view, method])
+        def offer_classes(model: str) -> Any:
+            return gr.update(choices=self._class_choices(model), value=PREDICTED)
 
-    def _look_inside(self, opened: Any) -> None:
+        inputs = [self.image, self.model, target, method, self.open_tab]
+        self._follow(show, inputs, {view: "", classes: None})
+        classes.select(pick, self.model, [target, method], **AT_ONCE)
+        self.model.change(offer_classes, self.model, target, **AT_ONCE)
+        self.image.change(None, None, target, js=f"() => {PREDICTED}", **PRIVATE)
+        opacity.change(None, opacity, js=SET_OPACITY, **PRIVATE)
+
+    def _blocks_and_heads(self, model: str | None) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The settings of the two controls."""
+        blocks = self.service[model].model.encoder.blocks
+        heads = map(str, range(max(block.attn.heads for block in blocks)))
+        return (
+            {"maximum": max(1, len(blocks) - 1), "value": len(blocks) - 1},
+            {"choices": [ALL_HEADS, *heads], "value": ALL_HEADS},
+        )
+
+    def _look_inside(self) -> None:
+        for_block, for_head = self._blocks_and_heads(None)
         with gr.Row():
-            depth = len(self.service[None].model.encoder.blocks)
-            block = gr.Slider(0, max(1, depth - 1), depth - 1, step=1, label="Block", scale=3)
-            head = gr.Dropdown([ALL_HEADS], label="Head", filterable=False, min_width=90)
+            block = gr.Slider(0, step=1, label="Block", scale=3, elem_id="block", **for_block)
+            head = gr.Dropdown(label="Head", filterable=False, min_width=90, **for_head)
         view = gr.Image(
             show_label=False,
             interactive=False,
             format="jpeg",
             height=480,
-            buttons=[],
+            buttons=["download"],
             elem_id="inside",
         )
-        caption, point, scale = gr.HTML(), gr.State(None), gr.State(1.0)
+        caption, clicked = gr.HTML(elem_id="caption"), gr.State(None)
 
         def show(
-            image: Any, model: str, index: Any, which: Any, at: Any, tab: str
-        ) -> dict[Any, Any]:
+            picked: Picked, model: str, index: Any, which: Any, click: Click | None, tab: str
+        ) -> Changes:
             if tab != "Look inside":
-                return {caption: gr.skip()}
+                return {}
+            file, index = self._file(picked), int(index or 0)
+            point = click.point if click and click[:2] == (picked, model) else None
+            number = int(which) if str(which).isdecimal() else None
+            explanation, point = self.service.attention(file, model, index, number, point)
             classifier = self.service[model]
-            blocks = classifier.model.encoder.blocks
-            index = min(int(index or 0), len(blocks) - 1)
-            heads = [str(n) for n in range(blocks[index].attn.heads)]
-            number = int(which) if which in heads else None
-            explanation = classifier.explain(
-                _image(image), method="attention", block=index, head=number, point=at
-            )
-            text = "Where the patch in the green frame looks."
-            text = (
-                text
-                if at
-                else "What the model's summary looks at. Click a patch to see where it looks."
-            )
-            grid = classifier.model.encoder.grids(*classifier.preprocessing.size)[index]
-            if classifier.model.encoder.groups(index, grid).any():
-                text += " Blue lines are the windows that attention stays within."
+            title = views.source(model, f"{file.name}, block {index}")
             return {
-                caption: views.legend("attention", explanation) + views.note(text),
-                view: views.inside(classifier, explanation, index, at),
-                block: gr.update(maximum=max(1, len(blocks) - 1), value=index),
-                head: gr.update(
-                    choices=[ALL_HEADS, *heads], value=which if which in heads else ALL_HEADS
-                ),
-                scale: max(explanation.size) / views.SIDE,
+                caption: title + views.inside_caption(classifier, explanation, index, point),
+                view: views.inside(classifier, explanation, index, point),
             }
 
-        def locate(factor: float, click: gr.SelectData) -> tuple[float, float]:
-            return click.index[0] * factor, click.index[1] * factor
+        def locate(picked: Picked, model: str, click: gr.SelectData) -> Click:
+            return Click(picked, model, (click.index[0] / views.SIDE, click.index[1] / views.SIDE))
 
-        clicked = view.select(locate, scale, point, api_visibility="private")
-        cleared = gr.on(
-            [self.image.change, self.model.change],
-            lambda: None,
-            None,
-            point,
-            api_visibility="private",
-        )
-        triggers = [cleared.then, clicked.then, block.input, head.input, opened.then]
-        inputs = [self.image, self.model, block, head, point, self.open_tab]
-        self._on(triggers, show, inputs, [caption, view, block, head, scale])
+        def offer_blocks(model: str) -> list[Any]:
+            return [gr.update(**settings) for settings in self._blocks_and_heads(model)]
 
-    def _compare(self, opened: Any) -> None:
+        inputs = [self.image, self.model, block, head, clicked, self.open_tab]
+        self._follow(show, inputs, {caption: "", view: None})
+        view.select(locate, [self.image, self.model], clicked, **PRIVATE)
+        self.model.change(offer_blocks, self.model, [block, head], **AT_ONCE)
+
+    def _compare(self) -> None:
         view = gr.HTML(elem_id="comparison", min_height=120)
 
-        def show(image: Any, tab: str) -> dict[Any, Any]:
+        def show(picked: Picked, tab: str) -> Changes:
             if tab != "Compare":
-                return {view: gr.skip()}
-            return {view: views.comparison(self.service.compare(_image(image)))}
+                return {}
+            file = self._file(picked)
+            return {view: views.comparison(file.name, self.service.compare(file))}
 
-        self._on([self.image.change, opened.then], show, [self.image, self.open_tab], [view])
+        self._follow(show, [self.image, self.open_tab], {view: ""})
 
-    def _batch(self, opened: Any) -> None:
-        files = gr.File(label="Images or a zip", file_count="multiple", height=160, elem_id="files")
+    def _batch(self) -> None:
+        files = files_picker()
         with gr.Row():
             start = gr.Button("Classify all", variant="primary")
             download = gr.DownloadButton("Download CSV", interactive=False)
@@ -216,34 +236,49 @@ class Page:
         )
 
         def run(
-            paths: list[str] | None, model: str, bar: gr.Progress = gr.Progress()
-        ) -> dict[Any, Any]:
-            result = self.service.batch(paths, model, _shown_on(bar, "images"))
+            picked: Picked, model: str, event: gr.EventData, bar: gr.Progress = gr.Progress()
+        ) -> Changes:
+            if event.target is not start:
+                return {}
+            result = self.service.batch(map(picked_file, picked), model, _shown_on(bar, "images"))
             return {
-                summary: views.batch_summary(result),
+                summary: views.batch_summary(model, result),
                 gallery: gr.update(value=result.gallery, visible=bool(result.gallery)),
                 download: gr.update(value=csv_file(result.table, download), interactive=True),
             }
 
-        blank = {gallery: gr.update(visible=False), download: gr.update(interactive=False)}
-        self._on([start.click], run, [files, self.model], [summary, gallery, download], blank)
+        blank = {
+            summary: "",
+            gallery: gr.update(value=None, visible=False),
+            download: gr.update(value=None, interactive=False),
+        }
+        self._follow(run, [files, self.model], blank, start)
 
-    def _large_image(self, opened: Any) -> None:
+    def _large_image(self) -> None:
         with gr.Row(equal_height=True):
             size = self.service[None].preprocessing.size[0]
             side = gr.Number(size, label="Tile side, in pixels", precision=0, step=8)
             start = gr.Button("Map the image", variant="primary")
-        hint = "For a slide region or an aerial photo. Each tile is classified on its own, so "
-        hint += "make it show as much as one training image did."
-        view = gr.HTML(views.note(hint), elem_id="map", min_height=120)
+        hint = views.note(
+            "For a slide region or an aerial photo. Each tile is classified on its own, so make it "
+            "show as much as one training image did."
+        )
+        view = gr.HTML(hint, elem_id="map", min_height=120)
 
         def run(
-            image: Any, model: str, pixels: Any, bar: gr.Progress = gr.Progress()
-        ) -> dict[Any, Any]:
-            tiles = self.service.tiles(_image(image), model, pixels, _shown_on(bar, "tiles"))
-            return {view: views.class_map(tiles)}
+            picked: Picked,
+            model: str,
+            pixels: Any,
+            event: gr.EventData,
+            bar: gr.Progress = gr.Progress(),
+        ) -> Changes:
+            if event.target is not start:
+                return {}
+            file = self._file(picked)
+            tiles = self.service.tiles(file, model, pixels, _shown_on(bar, "tiles"))
+            return {view: views.source(model, file.name) + views.class_map(tiles)}
 
-        self._on([start.click], run, [self.image, self.model, side], [view])
+        self._follow(run, [self.image, self.model, side], {view: hint}, start)
 
 
 def _shown_on(bar: gr.Progress, unit: str) -> Callable[..., Any]:
@@ -256,7 +291,7 @@ def _shown_on(bar: gr.Progress, unit: str) -> Callable[..., Any]:
     return track
 
 
-def build_app(service: Service, examples: Sequence[str]) -> gr.Blocks:
+def build_app(service: Service, examples: Sequence[Path]) -> gr.Blocks:
     cache = (CACHE_SWEEP, CACHE_AGE)
     with gr.Blocks(
         title="hf-vit", fill_width=True, analytics_enabled=False, delete_cache=cache

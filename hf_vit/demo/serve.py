@@ -4,7 +4,7 @@ import os
 import sys
 import tempfile
 import webbrowser
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,11 @@ from gradio.media import get_image
 
 from hf_vit.console import say
 from hf_vit.demo.app import build_app
-from hf_vit.demo.service import Service
+from hf_vit.demo.http import plain_routes
+from hf_vit.demo.service import MAX_UPLOAD_MB, Service
 from hf_vit.errors import HfVitError
 from hf_vit.inference.classifier import Classifier
+from hf_vit.train.earlier import was_trained_here
 from hf_vit.weights.folder import EXAMPLES_FOLDER, run_folder
 
 PRETRAINED = (
@@ -23,7 +25,7 @@ PRETRAINED = (
     "microsoft/swin-tiny-patch4-window7-224",
 )
 STOCK_EXAMPLES = ("cheetah1.jpg", "lion.jpg", "tower.jpg")
-MAX_UPLOAD = "200mb"
+LOOPBACK = "127.0.0.1"
 
 
 def load_models(models: Sequence[str | os.PathLike], **options: Any) -> dict[str, Classifier]:
@@ -37,19 +39,32 @@ def load_models(models: Sequence[str | os.PathLike], **options: Any) -> dict[str
     return classifiers
 
 
+def examples_for(classifiers: Iterable[Classifier], is_private: bool) -> list[Path]:
+    """A trained model's own images, for its owner's eyes alone; stock photos for other models."""
+    own, wants_stock = list[Path](), False
+    for classifier in classifiers:
+        if not was_trained_here(classifier.loaded):
+            wants_stock = True
+        elif is_private and classifier.folder:
+            own += sorted((run_folder(classifier.folder) / EXAMPLES_FOLDER).glob("*.png"))
+    return own or [Path(get_image(name)) for name in STOCK_EXAMPLES if wants_stock]
+
+
 def launch(
     classifiers: dict[str, Classifier],
-    host: str | None = "127.0.0.1",
+    host: str | None = LOOPBACK,
     port: int | None = None,
-    examples: Sequence[Path] = (),
+    share: bool = False,
 ) -> gr.Blocks:
     """Returns once the app is listening. With no `host`, Gradio's environment decides."""
-    app = build_app(Service(classifiers), [*map(str, examples), *map(get_image, STOCK_EXAMPLES)])
+    service, is_private = Service(classifiers), host == LOOPBACK and not share
+    app = build_app(service, examples_for(classifiers.values(), is_private))
     app.launch(
         server_name=host,
         server_port=port,
-        share=False,
-        max_file_size=MAX_UPLOAD,
+        share=share,
+        app_kwargs={"routes": plain_routes(service)},
+        max_file_size=f"{MAX_UPLOAD_MB}mb",
         state_session_capacity=200,
         enable_monitoring=False,
         run_history=False,
@@ -66,16 +81,19 @@ def launch(
 
 
 def _run(
-    classifiers: dict[str, Classifier],
-    host: str | None,
-    port: int | None,
-    examples: Sequence[Path] = (),
+    classifiers: dict[str, Classifier], host: str | None, port: int | None, share: bool
 ) -> None:
     # Gradio serves whatever is in its temporary folder, which by default all its apps share.
     with tempfile.TemporaryDirectory(prefix="hf-vit-demo-") as folder:
         os.environ["GRADIO_TEMP_DIR"] = folder
-        app = launch(classifiers, host, port, examples)
+        app = launch(classifiers, host, port, share)
         print(f"The demo is at {app.local_url} (Ctrl+C stops it)", flush=True)
+        if share:
+            link = app.share_url
+            print(
+                f"Anyone can use it at {link}" if link else "No public link could be made.",
+                flush=True,
+            )
         if sys.stdout.isatty():
             webbrowser.open(str(app.local_url))
         app.block_thread()
@@ -83,21 +101,20 @@ def _run(
 
 def serve(
     models: Sequence[str | os.PathLike] = (),
-    host: str | None = "127.0.0.1",
+    host: str | None = LOOPBACK,
     port: int | None = None,
+    share: bool = False,
     **options: Any,
 ) -> None:
     """Until interrupted. `options` are those of `Classifier`."""
-    _run(load_models(models or PRETRAINED, **options), host, port)
+    _run(load_models(models or PRETRAINED, **options), host, port, share)
 
 
 def serve_trained(model: Path, port: int | None) -> None:
-    """A model beside a pretrained one, with some of its own images. So, loopback only."""
+    """A model beside a pretrained one."""
     classifiers = load_models([model])
     try:
         classifiers |= load_models(PRETRAINED[:1])
     except HfVitError as error:
         say(f"Showing your model alone: {error}")
-    _run(
-        classifiers, "127.0.0.1", port, sorted((run_folder(model) / EXAMPLES_FOLDER).glob("*.png"))
-    )
+    _run(classifiers, LOOPBACK, port, share=False)

@@ -3,6 +3,7 @@
 import io
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,10 +13,11 @@ from PIL import Image
 
 from hf_vit.data.files import File, Skipped
 from hf_vit.data.images import thumbnail
+from hf_vit.data.names import distinct_names
 from hf_vit.errors import HfVitError
 from hf_vit.heads.verdicts import SURE
 from hf_vit.inference.batch import prediction_table
-from hf_vit.inference.classifier import Classifier, likeliest
+from hf_vit.inference.classifier import Answer, Classifier, likeliest
 from hf_vit.inference.explain.explanation import Explanation
 from hf_vit.inference.inputs import Inputs
 from hf_vit.inference.output import write_csv
@@ -23,7 +25,9 @@ from hf_vit.inference.tiles import TileMap, classify_tiles
 
 # One visitor must not keep the others waiting for long.
 MAX_BATCH_IMAGES, MAX_TILES, GALLERY_IMAGES = 2000, 2000, 120
+MAX_UPLOAD_MB = 200
 NO_IMAGE = "Add an image, or pick an example."
+Point = tuple[float, float]
 Track = Callable[..., Iterable[Any]]
 
 
@@ -34,6 +38,13 @@ class BatchResult(NamedTuple):
     skipped: list[Skipped]
 
 
+class Compared(NamedTuple):
+    model: str
+    answer: Answer
+    explanation: Explanation
+    seconds: float  # that the answer alone takes
+
+
 def upload(path: str | None) -> File:
     """Under its own name alone, so that no message shows a path on the server."""
     if not path:
@@ -41,6 +52,8 @@ def upload(path: str | None) -> File:
     # Gradio checks only the paths that a request itself marks as files.
     if not Path(path).resolve().is_relative_to(Path(get_upload_folder()).resolve()):
         raise HfVitError("Upload the image itself.")
+    if not Path(path).is_file():
+        raise HfVitError(f"{Path(path).name} has expired on the server. Add it again.")
     return File(Path(path).name, path)
 
 
@@ -69,29 +82,38 @@ class Service:
         top = self.top(model, answer.probabilities)
         return [top[0] | {"verdict": answer.verdict}, *top[1:]] if answer.verdict else top
 
-    def verdict(self, image: File, model: str | None) -> str | None:
-        return self[model].answers(image)[0].verdict if self[model].gives_verdicts else None
+    def attention(
+        self, image: File, model: str, block: int, head: int | None, click: Point | None
+    ) -> tuple[Explanation, Point | None]:
+        """Also the clicked pixel, if the model sees it. `click` is in units of the longer side."""
+        explain = partial(self[model].explain, image, method="attention", block=block, head=head)
+        summary = explain()
+        if click is None:
+            return summary, None
+        (width, height), (left, top, right, bottom) = summary.size, summary.seen
+        x, y = (share * max(width, height) for share in click)
+        if left <= x / width <= right and top <= y / height <= bottom:
+            return explain(point=(x, y)), (x, y)
+        return summary, None
 
-    def compare(self, image: File) -> list[tuple[str, Explanation, float]]:
-        """Each model's explanation, and the seconds that its plain answer takes."""
+    def compare(self, image: File) -> list[Compared]:
         rows = []
         for name, classifier in self.classifiers.items():
-            explanation = classifier.explain(image)
-            pixels = classifier.runtime.send(
-                classifier.preprocessing.fit(explanation.preview)[None]
-            )
-            classifier.logits(pixels).cpu()  # The first call also packs the weights.
+            [answer] = classifier.answers(image)  # The first call also packs the weights.
+            explanation = classifier.explain(image, int(answer.probabilities.argmax()))
+            pixels = classifier.preprocessing.fit(explanation.preview)[None]
             start = time.perf_counter()
-            classifier.logits(pixels).cpu()
-            rows.append((name, explanation, time.perf_counter() - start))
+            classifier.logits(classifier.runtime.send(pixels)).cpu()
+            rows.append(Compared(name, answer, explanation, time.perf_counter() - start))
         return rows
 
     def batch(
-        self, paths: list[str] | None, model: str | None, track: Track, shown: int = GALLERY_IMAGES
+        self, files: Iterable[File], model: str | None, track: Track, shown: int = GALLERY_IMAGES
     ) -> BatchResult:
         """The first `shown` images make the gallery."""
-        classifier, uploads = self[model], [Path(upload(path).path) for path in paths or ()]
-        job = Inputs(classifier, uploads, lambda path: path.name)
+        classifier, uploads = self[model], list(files)
+        names = distinct_names([file.name for file in uploads], "(file {})", 1)
+        job = Inputs(classifier, [Path(file.path) for file in uploads], names)
         if not uploads or len(job.files) > MAX_BATCH_IMAGES:
             raise HfVitError(f"Add from 1 to {MAX_BATCH_IMAGES:,} images, as files or in a zip.")
         answers = list(track(job.answers(), total=len(job.files)))
@@ -99,10 +121,10 @@ class Service:
         for file, answer in answers[:shown]:
             picture = thumbnail(classifier.preprocessing.decode(file).image, 256)
             doubt = "" if answer.verdict in (None, SURE) else f", {answer.verdict}"
-            gallery.append((picture, f"{answer.label} {answer.score:.0%}{doubt}"))
+            gallery.append((picture, f"{answer.label} {answer.score:.0%}{doubt}: {file.name}"))
         table = io.StringIO()
         write_csv(table, *prediction_table(classifier, answers))
-        return BatchResult(table.getvalue(), gallery, len(answers), job.skipped)
+        return BatchResult(table.getvalue(), gallery, len(answers), job.skipped + job.others)
 
     def tiles(self, image: File, model: str | None, side: float | None, track: Track) -> TileMap:
         return classify_tiles(self[model], image, int(side) if side else None, MAX_TILES, track)

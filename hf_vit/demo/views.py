@@ -5,14 +5,16 @@ from html import escape
 import numpy as np
 from PIL import Image, ImageDraw
 
-from hf_vit.demo.service import BatchResult
+from hf_vit.data.images import thumbnail
+from hf_vit.demo.service import BatchResult, Compared, Point
 from hf_vit.heads.verdicts import MEANINGS
-from hf_vit.inference.classifier import Classifier
+from hf_vit.inference.classifier import Answer, Classifier
 from hf_vit.inference.explain.explanation import Explanation
 from hf_vit.inference.explain.overlays import HEAT_STOPS, OPACITY, data_uri, lay_over
 from hf_vit.inference.tiles import TileMap
 
 SIDE = 720
+DROP_HERE = '<div class="zone"><p class="note">Drop or paste an image here.</p></div>'
 WINDOW_COLOUR, PATCH_COLOUR = "#56b4e9", "#00ff9c"
 
 
@@ -21,10 +23,22 @@ def note(text: str, is_error: bool = False) -> str:
     return f'<p class="note"{role}>{escape(text)}</p>'
 
 
-def verdict(name: str | None) -> str:
-    if name is None:
-        return ""
-    return f'<p class="verdict {name}"><b>{name.capitalize()}.</b> {MEANINGS[name]}</p>'
+def preview(image: Image.Image) -> str:
+    return (
+        f'<div class="zone"><img src="{data_uri(thumbnail(image, SIDE))}" alt="Your image"></div>'
+    )
+
+
+def source(model: str, subject: str) -> str:
+    """Which model a result is from, and what it is of."""
+    return f'<p class="note source"><b>{escape(model)}</b> on {escape(subject)}</p>'
+
+
+def answer(model: str, file: str, given: Answer) -> str:
+    text = f"<b>{escape(given.label or 'no class')}</b> {given.score:.1%}"
+    if given.verdict:
+        text += f", {given.verdict}.<br><small>{MEANINGS[given.verdict]}</small>"
+    return f'{source(model, file)}<p class="verdict {given.verdict or "none"}">{text}</p>'
 
 
 def _stack(explanation: Explanation, picture: Image.Image) -> str:
@@ -52,27 +66,33 @@ def side_by_side(explanation: Explanation, method: str) -> str:
         f'<div class="pair"><figure><div class="stack"><img src="{data_uri(picture)}" alt="Photo">'
         f"</div><figcaption>Photo</figcaption></figure><figure>{_stack(explanation, picture)}"
         f"<figcaption>{title}</figcaption></figure></div>{legend(what, explanation)}"
+        '<div class="actions"><button class="save">Save the overlay</button></div>'
     )
 
 
-def comparison(rows: list[tuple[str, Explanation, float]]) -> str:
-    cards = "".join(
-        f"<figure>{_stack(each, each.picture(SIDE // 2))}<figcaption><b>{escape(each.label)}</b> "
-        f"{each.score:.0%}<small>{escape(name)}</small><small>{seconds * 1000:.0f} ms</small>"
-        "</figcaption></figure>"
-        for name, each, seconds in rows
-    )
-    widest = max(rows, key=lambda row: row[1].seen[0] + row[1].seen[1])[1]
-    return f'<div class="cards">{cards}</div>{legend("evidence", widest)}'
+def comparison(file: str, rows: list[Compared]) -> str:
+    cards = []
+    for model, given, explanation, seconds in rows:
+        verdict = f", {given.verdict}" if given.verdict else ""
+        cards.append(
+            f"<figure>{_stack(explanation, explanation.picture(SIDE // 2))}<figcaption>"
+            f"<b>{escape(given.label)}</b> {given.score:.1%}{verdict}<small>{escape(model)}</small>"
+            f"<small>{seconds * 1000:.0f} ms</small></figcaption></figure>"
+        )
+    most_cropped = max((row.explanation for row in rows), key=lambda each: sum(each.seen[:2]))
+    title = source("Every model", file)
+    return f'{title}<div class="cards">{"".join(cards)}</div>{legend("evidence", most_cropped)}'
 
 
-def batch_summary(result: BatchResult) -> str:
+def batch_summary(model: str, result: BatchResult) -> str:
     shown = len(result.gallery)
-    text = f"Classified {result.answered:,} images."
+    text = f"Classified {result.answered:,} images with {model}."
     text += f" The gallery shows the first {shown}." if shown < result.answered else ""
-    faults = [note(f"Skipped {file}: {reason}", True) for file, reason in result.skipped[:10]]
-    more = [note(f"… and {len(result.skipped) - 10} more.")] if len(result.skipped) > 10 else []
-    return "".join([note(text), *faults, *more])
+    if not result.skipped:
+        return note(text)
+    faults = "".join(f"<li>{escape(file)}: {escape(why)}</li>" for file, why in result.skipped)
+    heading = note(f"Skipped {len(result.skipped):,} files:", is_error=True)
+    return f'{note(text)}{heading}<ul class="skipped">{faults}</ul>'
 
 
 def class_map(tiles: TileMap) -> str:
@@ -93,8 +113,20 @@ def inside_size(explanation: Explanation) -> tuple[int, int]:
     return width, height
 
 
+def inside_caption(
+    classifier: Classifier, explanation: Explanation, block: int, point: Point | None
+) -> str:
+    text = "What the model's summary looks at. Click a patch to see where it looks."
+    if point:
+        text = "Where the patch in the green frame looks."
+    encoder = classifier.model.encoder
+    if encoder.groups(block, encoder.grids(*classifier.preprocessing.size)[block]).any():
+        text += " Blue lines are the windows that attention stays within."
+    return legend("attention", explanation) + note(text)
+
+
 def inside(
-    classifier: Classifier, explanation: Explanation, block: int, point: tuple[float, float] | None
+    classifier: Classifier, explanation: Explanation, block: int, point: Point | None
 ) -> Image.Image:
     """One block's attention, with its patches, its windows and the chosen patch drawn on."""
     size, encoder = inside_size(explanation), classifier.model.encoder

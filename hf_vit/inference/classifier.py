@@ -15,9 +15,10 @@ from hf_vit.data.images import Decoded, ImageInput, UnreadableImage, is_one_imag
 from hf_vit.data.names import class_key
 from hf_vit.errors import HfVitError
 from hf_vit.features.embedder import Embedder
-from hf_vit.features.runtime import Runtime, within_memory
+from hf_vit.features.runtime import Runtime, choose_device, within_memory
 from hf_vit.heads.task import task_of
 from hf_vit.heads.verdicts import Verdicts
+from hf_vit.inference.close_calls import Output, close_calls, settled
 from hf_vit.inference.explain import attention, evidence
 from hf_vit.inference.explain.explanation import Explanation
 from hf_vit.inference.optimized.cascade import load_cascade
@@ -68,6 +69,8 @@ class Classifier:
         compile: bool = False,
         optimized: bool = True,
     ) -> None:
+        if dtype is None and choose_device(device).type == "cuda":
+            dtype = "float16"  # As fast as bf16, with an eighth of its rounding.
         self.runtime, self.preprocessing = Runtime.choose(device, dtype), loaded.preprocessing
         self.loaded, self.folder = loaded, loaded.folder
         self.task, self.labels = task_of(loaded.model.config), list[str]()
@@ -128,11 +131,9 @@ class Classifier:
 
     def logits(self, pixels: Tensor) -> Tensor:
         """For a uint8 batch from `preprocessing.fit`, on the model's device."""
-        return self._forward(pixels)[0]
+        return self._forward(pixels).logits
 
-    def _forward(self, pixels: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The logits, and the features that the head read. An optimized form reads others."""
-
+    def _forward(self, pixels: Tensor) -> Output:
         def pooled(batch: Tensor) -> Tensor:
             return self._encoder(
                 self.preprocessing.normalize(batch), pooled_only=True
@@ -142,9 +143,9 @@ class Classifier:
         with torch.inference_mode():
             with self.embedder.running():
                 if self._cascade:
-                    return within_memory(self._cascade, pixels), None
+                    return Output(within_memory(self._cascade, pixels), None)
                 features = within_memory(pooled, pixels).float()
-            return head(features), features
+            return Output(head(features), features)
 
     def activate(self, logits: Tensor) -> np.ndarray:
         logits = logits.detach().float()
@@ -161,8 +162,13 @@ class Classifier:
         label = ";".join(self.chosen_labels(probabilities))
         return Answer(label, float(self.task.confidence(probabilities)), verdict, probabilities)
 
+    def _close_calls(self, logits: Tensor) -> Tensor:
+        # An optimized form rounds to 8 bits or merges tokens, and so is as coarse as bf16.
+        dtype = torch.bfloat16 if self._cascade else self.runtime.dtype
+        return close_calls(logits, self.task, dtype)
+
     def _answer_batch(self, pixels: Tensor) -> Iterator[Answer]:
-        logits, features = self._forward(self.runtime.send(pixels))
+        logits, features = settled(self._forward, self.runtime.send(pixels), self._close_calls)
         probabilities = self.activate(logits)
         if self._verdicts is None or features is None:
             return map(self.answer_from, probabilities)
@@ -263,7 +269,11 @@ class Classifier:
         decoded = list(map(self.preprocessing.decode, images))
         with torch.inference_mode(False), self.embedder.running():
             found = evidence.evidence(self.model, self._input(decoded), targets)
-        return list(map(self._explanation, images, decoded, found, targets))
+        explanations = list(map(self._explanation, images, decoded, found, targets))
+        for place, explanation in enumerate(explanations):
+            if targets[place] is None and explanation.label_id != found[place][0].argmax():
+                [explanations[place]] = self.explain_many([images[place]], [explanation.label_id])
+        return explanations
 
     def _input(self, decoded: list[Decoded]) -> Tensor:
         pixels = torch.stack([self.preprocessing.fit(each.image) for each in decoded])
@@ -273,6 +283,9 @@ class Classifier:
         self, image: ImageInput, decoded: Decoded, found: attention.TokenMap, target: int | None
     ) -> Explanation:
         logits, cells, grid = found
+        # An explanation's own pass rounds differently, and is never the optimized form's.
+        if self._cascade or self._close_calls(logits[None]).any():
+            [logits] = self.logits(self.runtime.send(self.preprocessing.fit(decoded.image)[None]))
         target = int(logits.argmax()) if target is None else target
         box = self.preprocessing.seen_box(*decoded.image.size)
         height, width = self.preprocessing.size

@@ -1,12 +1,13 @@
 """The files that a command is given. One that cannot be read is named, and stops nothing."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from hf_vit.console import progress, say
 from hf_vit.data.files import File, Skipped, images_in
 from hf_vit.data.images import UnreadableImage
+from hf_vit.data.names import some
 from hf_vit.errors import HfVitError
 from hf_vit.inference.classifier import Answer, Classifier
 from hf_vit.inference.output import check_free
@@ -20,16 +21,20 @@ def stem(file: File) -> str:
 
 class Inputs:
     def __init__(
-        self, classifier: Classifier, paths: Iterable[Path], show: Callable[[Path], str] = str
+        self, classifier: Classifier, paths: Iterable[Path], names: Iterable[str] | None = None
     ) -> None:
-        """`show` gives the name that a path has in the results."""
+        """`names` stand for the paths in the results."""
         self.classifier, self.paths = classifier, list(paths)
         self.files, self.skipped, self.answered = list[File](), list[Skipped](), 0
-        for path in self.paths:
-            files, faults = images_in(path, show(path))
+        self.others = list[Skipped]()  # in folders and zips; they are no images, and no fault
+        for path, name in zip(self.paths, names or map(str, self.paths), strict=True):
+            files, faults, others = images_in(path, name)
             self.files += files
+            self.others += others
             for fault in faults:
                 self.skip(UnreadableImage(*fault))
+        if self.others:
+            say(f"Passed over, as no images: {some([each.file for each in self.others])}")
 
     def skip(self, error: UnreadableImage) -> None:
         self.skipped.append(Skipped(error.name, error.reason))

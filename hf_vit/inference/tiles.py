@@ -6,15 +6,16 @@ from itertools import product
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image, ImageChops, ImageDraw, ImageOps
 
 from hf_vit.data.images import ImageInput, decode, thumbnail
+from hf_vit.data.names import distinct_names
 from hf_vit.errors import HfVitError
 from hf_vit.inference.classifier import Classifier
-from hf_vit.inference.explain.overlays import CLASS_COLOURS, OTHER_COLOUR, lay_over
+from hf_vit.inference.explain.overlays import CLASS_COLOURS, class_colour
 
 MAX_TILES = 250_000
-OPACITY = 0.45
+DARKEST = "#808080"  # the shade of black
 
 
 @dataclass
@@ -24,22 +25,31 @@ class TileMap:
     probabilities: np.ndarray  # [tiles, classes]
     labels: list[str]
 
+    def _areas(self) -> np.ndarray:
+        """Each tile's pixels that no earlier tile has. Those at the far edges overlap."""
+        lefts, tops, rights, bottoms = np.array(self.boxes).T
+        width, height = rights[0], bottoms[0]
+        own_lefts, own_tops = np.ceil(lefts / width) * width, np.ceil(tops / height) * height
+        return (rights - own_lefts) * (bottoms - own_tops)
+
+    def shares(self) -> dict[int, float]:
+        """Of the picture's area, by class id, the largest first."""
+        areas = np.bincount(self.probabilities.argmax(1), self._areas())
+        largest_first = np.argsort(-areas, kind="stable")
+        return {int(n): float(areas[n] / areas.sum()) for n in largest_first if areas[n]}
+
     def _colours(self) -> dict[int, str]:
-        """The commonest classes get a colour of their own."""
-        counts = np.bincount(self.probabilities.argmax(1))
-        commonest = [int(n) for n in np.argsort(-counts, kind="stable") if counts[n]]
-        if len(self.labels) <= len(CLASS_COLOURS):  # the same colours in every picture
-            return {index: CLASS_COLOURS[index] for index in commonest}
-        return dict(zip(commonest, CLASS_COLOURS, strict=False))
+        """A model of few classes has the same colours in every picture."""
+        is_few = len(self.labels) <= len(CLASS_COLOURS)
+        return {n: class_colour(n if is_few else place) for place, n in enumerate(self.shares())}
 
     def legend(self) -> list[tuple[str, str, float]]:
-        """Each name, with its colour and its share of the tiles."""
-        winners, colours = self.probabilities.argmax(1), self._colours()
-        rows = [(self.labels[n], colour, (winners == n).mean()) for n, colour in colours.items()]
-        rest = np.isin(winners, list(colours), invert=True).mean()
-        return [*rows, ("other classes", OTHER_COLOUR, rest)] if rest else rows
+        """Each name, with its colour and its share."""
+        names, colours = distinct_names(self.labels), self._colours()
+        return [(names[n], colours[n], share) for n, share in self.shares().items()]
 
     def overlay(self, max_side: int = 2000) -> Image.Image:
+        """The picture only shades the classes' colours, since a stain would change their hue."""
         picture = thumbnail(self.image, max_side)
         scale = max(picture.size) / max(self.image.size)
         layer, colours = Image.new("RGB", picture.size), self._colours()
@@ -47,8 +57,9 @@ class TileMap:
         # Backwards, so that whole tiles lie on top of the overlapping ones at the edges.
         for box, winner in zip(self.boxes[::-1], self.probabilities.argmax(1)[::-1], strict=True):
             edge = "white" if (box[2] - box[0]) * scale > 12 else None
-            draw.rectangle([side * scale for side in box], colours.get(winner, OTHER_COLOUR), edge)
-        return lay_over(picture, layer, OPACITY)
+            draw.rectangle([side * scale for side in box], colours[winner], edge)
+        shade = ImageOps.colorize(ImageOps.autocontrast(picture.convert("L")), DARKEST, "white")
+        return ImageChops.multiply(layer, shade)
 
     def figure(self) -> Image.Image:
         """The overlay with its legend below."""

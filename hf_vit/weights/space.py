@@ -5,7 +5,7 @@ from importlib.metadata import requires, version
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1]
-SHIPPED = (".py", ".yaml", ".html", ".css")
+SHIPPED = (".py", ".yaml", ".html", ".css", ".js")
 
 APP = '''"""A Hugging Face Space for the models that are listed here."""
 

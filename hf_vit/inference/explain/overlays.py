@@ -4,7 +4,7 @@ import base64
 import io
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageColor
 
 from hf_vit.errors import HfVitError
 
@@ -16,7 +16,14 @@ GAMMA = 0.7
 HEAT_STOPS = ("#000004", "#420a68", "#932667", "#dd513a", "#fca50a", "#fcffa4")
 # Okabe and Ito's palette for colour-blind readers.
 CLASS_COLOURS = ("#e69f00", "#56b4e9", "#009e73", "#f0e442", "#0072b2", "#d55e00", "#cc79a7")
-OTHER_COLOUR = "#999999"
+GOLDEN_ANGLE = 137.5  # degrees, which keeps each new hue far from those before it
+
+
+def class_colour(place: int) -> str:
+    if place < len(CLASS_COLOURS):
+        return CLASS_COLOURS[place]
+    hue, lightness = place * GOLDEN_ANGLE % 360, (40, 60, 80)[place % 3]
+    return "#" + bytes(ImageColor.getrgb(f"hsl({hue:.0f}, 85%, {lightness}%)")).hex()
 
 
 def rgb(colour: str) -> tuple[int, ...]:

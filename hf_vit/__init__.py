@@ -15,6 +15,8 @@ _HOMES = {
     "load_image": "data.images",
     "finetune": "train.run",
     "Classifier": "inference.classifier",
+    "classify_tiles": "inference.tiles",
+    "answer_bag": "inference.bags",
     "Explanation": "inference.explain.explanation",
 }
 

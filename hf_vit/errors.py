@@ -23,5 +23,5 @@ def needs_extra(extra: str, purpose: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise HfVitError(
-            f'{purpose} needs {error.name}. Install the extra: pip install "hf-vit[{extra}]"'
+            f"{purpose} needs {error.name}. In hf-vit's folder, run: pip install '.[{extra}]'"
         ) from None

@@ -101,6 +101,20 @@ def class_folders(root, count, seed=0, names=tuple(COLOURS)):
     return root
 
 
+def save_slide(file, image, mpp=None, **options):
+    """As a pyramidal TIFF."""
+    import tifffile
+
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with tifffile.TiffWriter(file) as writer:
+        for level in (1, 4):
+            dots_a_cm = 1e4 / mpp / level if mpp else 72
+            scale = {"resolution": (dots_a_cm, dots_a_cm), "resolutionunit": "CENTIMETER"}
+            pixels, form = np.asarray(image.reduce(level)), {"compression": "zlib"} | options
+            writer.write(pixels, tile=(256, 256), subfiletype=int(level > 1), **scale, **form)
+    return file
+
+
 def write_files(root, files):
     """A name alone becomes an image unlike any other; a pair gives its content."""
     for each in files:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from gradio.utils import get_upload_folder
-from helpers import COLOURS, HOSTILE, encoded, picture
+from helpers import COLOURS, HOSTILE, encoded, picture, save_slide
 from PIL import Image
 from playwright.sync_api import expect
 
@@ -186,3 +186,17 @@ def test_a_map_goes_with_its_inputs_and_expiry_is_explained(page):
     expect(view).to_contain_text("expiring.png has expired")
     choose(page, ("expiring.png", RED))
     expect(view).not_to_contain_text("expired")
+
+
+def test_a_click_on_a_slides_map_shows_that_tile(page, tmp_path):
+    image = Image.new("RGB", (1040, 1040), "white")
+    image.paste(picture(COLOURS["red"], size=(80, 80)), (480, 480))
+    choose(page, ("case.tiff", save_slide(tmp_path / "case.tiff", image).read_bytes()))
+    expect(page.locator("#preview img")).to_be_visible()
+    expect(page.locator("#view")).to_contain_text("is a whole slide")
+    open_tab(page, "Large image")
+    page.get_by_role("button", name="Map the image").click()
+    expect(page.locator("#map")).to_contain_text("4 tiles of 40 px")
+    page.locator("#tiles img").click()
+    expect(page.locator("#tile")).to_contain_text("case.tiff at ")
+    expect(page.locator("#tile")).to_contain_text("Evidence for red")

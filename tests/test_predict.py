@@ -3,7 +3,6 @@ import io
 import json
 import re
 import sys
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -25,8 +24,6 @@ from PIL import Image
 from transformers import AutoModel, pipeline
 
 from hf_vit import Classifier, HfVitError, load_image
-from hf_vit.inference.explain.overlays import rgb
-from hf_vit.inference.tiles import classify_tiles
 
 
 def rows(text):
@@ -79,19 +76,6 @@ def test_a_kaggle_submission(cli, trained, tmp_path):
     assert "already exists" in cli(*command).err
 
 
-def test_a_maps_shares_are_of_its_area_and_its_colours_the_legends(trained):
-    stained = Image.new("RGB", (130, 50), (200, 90, 180))
-    tiles = classify_tiles(Classifier.from_pretrained(trained), stained, 32)
-    winners = [int(left >= 96) for left, *_ in tiles.boxes]
-    two = replace(tiles, probabilities=np.eye(3)[winners])
-    assert two.shares() == pytest.approx({0: 96 / 130, 1: 34 / 130})
-    drawn, named = np.array(two.overlay().getpixel((16, 16))), np.array(rgb(two.legend()[0][1]))
-    assert drawn / drawn.sum() == pytest.approx(named / named.sum(), abs=0.01)
-    ten = replace(tiles, probabilities=np.eye(10), labels=["crane", "crane", *"abcdefgh"])
-    names, colours, shares = zip(*ten.legend(), strict=True)
-    assert len(set(names)) == len(set(colours)) == 10 and sum(shares) == pytest.approx(1)
-
-
 @pytest.mark.parametrize("noise", [0, 0.3])
 def test_an_answer_does_not_depend_on_its_batch(noise, tiny):
     """Kernels may round differently at each batch size. Here they are made to."""
@@ -120,17 +104,6 @@ def test_an_explanation_has_the_answer_that_predict_gives(folder, method):
         assert np.array_equal(
             explanation.cells, classifier.explain(photo, answer.label, method).cells
         )
-
-
-def test_tiles_make_a_class_map(cli, trained, tmp_path):
-    image = picture(COLOURS["red"], size=(140, 64))
-    image.paste(picture(COLOURS["blue"], size=(64, 64)))
-    image.save(tmp_path / "slide.png")
-    cli("predict", trained, tmp_path / "slide.png", "--tile", "--out", tmp_path / "tiles.csv")
-    tiles = rows((tmp_path / "tiles.csv").read_text())
-    assert [row["label"] for row in tiles] == 2 * ["blue", "blue", "red", "red", "red"]
-    assert (tiles[-1]["left"], tiles[-1]["right"]) == ("108", "140")
-    assert Image.open(tmp_path / "tiles-slide.png").height > 64
 
 
 def test_every_real_format_gives_one_answer(cli, trained, real_data):
@@ -164,7 +137,7 @@ def test_onnx_matches_at_any_batch(architecture, cli, tiny, tmp_path):
 
 def test_a_missing_extra_is_named(cli, trained, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    assert "hf-vit[onnx]" in cli("export", trained, "--out", tmp_path).err
+    assert ".[onnx]" in cli("export", trained, "--out", tmp_path).err
 
 
 def test_help_and_inspect_need_no_torch(colours):

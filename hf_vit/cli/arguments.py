@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import math
 import re
 from collections.abc import Sequence
 from itertools import pairwise
@@ -31,8 +32,12 @@ class Parser(argparse.ArgumentParser):
 
     def data_options(self) -> None:
         for field in dataclasses.fields(DataOptions):
-            kind = int if field.name == "stream" else str
-            self.add_argument(_flag(field.name), type=kind, help=field.metadata["help"])
+            if field.type is bool:
+                self.flag(_flag(field.name), field.metadata["help"])
+            else:
+                kinds: dict[Any, Any] = {int | None: _count, float | None: _amount}
+                kind = kinds.get(field.type, str)
+                self.add_argument(_flag(field.name), type=kind, help=field.metadata["help"])
 
     def runtime_options(self) -> None:
         for field in dataclasses.fields(Options):
@@ -52,6 +57,17 @@ def _share(text: str) -> float:
     if not 0 < float(text) < 1:
         raise argparse.ArgumentTypeError("give a number between 0 and 1")
     return float(text)
+
+
+def _amount(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError("give a number above 0")
+    return float(text)
+
+
+def _count(text: str) -> int:
+    _amount(text)
+    return int(text)
 
 
 def _flag(name: str) -> str:
@@ -108,6 +124,12 @@ def _predict(parser: Parser) -> None:
         const=0,
         help="classify large images tile by tile; class maps go beside --out",
     )
+    parser.add_argument(
+        "--mpp",
+        type=_amount,
+        help="the slide's microns per pixel or, if it states those, the training images'",
+    )
+    parser.flag("--keep-blank", "classify tiles of glass, white and black too")
     parser.runtime_options()
 
 
@@ -182,6 +204,18 @@ def _demo(parser: Parser) -> None:
     parser.runtime_options()
 
 
+def _teach(parser: Parser) -> None:
+    parser.add_argument("folder", metavar="DIR", type=Path, help="a model folder, or a new one")
+    parser.add_argument("--data", help="by default the data that the model was trained on")
+    parser.add_argument(
+        "--unlabelled", metavar="INPUT", nargs="+", type=Path, default=[], help=f"{IMAGES} to label"
+    )
+    parser.add_argument("--model", help="the base of a new model; by default vit")
+    parser.add_argument("--port", type=int, help="by default any free one")
+    parser.data_options()
+    parser.runtime_options()
+
+
 def _push(parser: Parser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL)
     parser.add_argument("repo", metavar="REPO", help="owner/name")
@@ -223,10 +257,11 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         ("optimize", _optimize, "find a model's fastest form within an accuracy budget"),
         ("export", _export, "write ONNX"),
         ("demo", _demo, "open the app in a browser"),
+        ("teach", _teach, "review labels and add examples in a browser"),
         ("push", _push, "upload a model, and a Space, to the Hub"),
     ]:
         command = commands.add_parser(name, help=help, description=f"{help[0].upper()}{help[1:]}.")
         add(command)
-        if name != "demo":
+        if name not in ("demo", "teach"):
             command.flag("--json", "print one JSON object and nothing else")
     return parser.parse_args(argv)

@@ -11,13 +11,15 @@ from hf_vit.cli.arguments import SETTING
 from hf_vit.console import is_first_process, quiet_libraries
 from hf_vit.data.catalog import Catalog, load_catalog
 from hf_vit.data.examples import DataOptions
-from hf_vit.data.scaling import Scaling
+from hf_vit.data.slides.bags import gathered
+from hf_vit.data.slides.formats import are_mostly_slides
 from hf_vit.errors import HfVitError
 
 if TYPE_CHECKING:
     from hf_vit.inference.classifier import Classifier
     from hf_vit.inference.inputs import Answers, Inputs
     from hf_vit.inference.output import Table
+    from hf_vit.weights.load import Loaded
 
 
 class Outcome(NamedTuple):
@@ -27,9 +29,20 @@ class Outcome(NamedTuple):
     then: Callable[[], None] | None = None  # runs after the printing, as a demo does
 
 
-def _catalog(args: Namespace, scaling: Scaling | None = None, needs_labels: bool = True) -> Catalog:
-    options = {field.name: getattr(args, field.name) for field in dataclasses.fields(DataOptions)}
-    return load_catalog(args.data, DataOptions(**options), scaling, needs_labels)
+def _data_options(args: Namespace) -> dict[str, Any]:
+    return {field.name: getattr(args, field.name) for field in dataclasses.fields(DataOptions)}
+
+
+def _catalog(args: Namespace, model: "Loaded | None" = None, needs_labels: bool = True) -> Catalog:
+    """As that model reads it."""
+    options = DataOptions(**_data_options(args))
+    if model is None:
+        return load_catalog(args.data, options, None, needs_labels)
+    scaling = model.preprocessing.scaling
+    catalog = load_catalog(args.data, options, scaling, needs_labels, scale=model.scale)
+    if model.model.config.bag_pooling and not catalog.has_bags:
+        catalog.examples = gathered(catalog.examples)
+    return catalog
 
 
 def _classifier(args: Namespace, needs_head: bool = True) -> "Classifier":
@@ -106,34 +119,49 @@ def _about(inputs: "Inputs", facts: dict[str, Any], text: str) -> Outcome:
 
 
 def _prediction_table(inputs: "Inputs", args: Namespace) -> "Table":
-    from hf_vit.inference import batch, sorting, submission
+    from hf_vit.inference import bags, batch, sorting, submission
 
-    is_special = args.tile is not None or args.like or args.kaggle is not None
-    if is_special and (args.probabilities or args.top_k != 1 or args.sort_into):
-        raise HfVitError(
-            "--probabilities, --top-k and --sort-into do not go with --tile, --like or --kaggle."
-        )
-    if args.tile is not None:
-        if args.like:
-            raise HfVitError("--like does not go with --tile.")
-        return batch.tile_table(inputs, args.tile or None, args.out, args.overwrite)
-    if args.like:
+    if inputs.classifier.pooling:
+        if args.like or args.kaggle is not None or args.sort_into:
+            raise HfVitError("--like, --kaggle and --sort-into do not go with a model of bags.")
+        answers: Answers = bags.folder_answers(inputs)
+    elif args.like:
         return submission.table_like(inputs, args.like, args.kaggle)
-    if args.kaggle is not None:
+    elif args.kaggle is not None:
         return submission.kaggle_table(inputs, args.kaggle)
-    answers: Answers = inputs.answers()
+    else:
+        answers = inputs.answers()
     if args.sort_into:
         answers = sorting.sorted_into(inputs, answers, args.sort_into, args.overwrite)
     return batch.prediction_table(inputs.classifier, answers, args.top_k, args.probabilities)
 
 
+def _check_prediction_flags(args: Namespace, by_tile: bool) -> None:
+    is_submission = args.like or args.kaggle is not None
+    if (by_tile or is_submission) and (args.probabilities or args.top_k != 1 or args.sort_into):
+        raise HfVitError(
+            "--probabilities, --top-k and --sort-into do not go with slides, --tile, --like or "
+            "--kaggle."
+        )
+    if by_tile and is_submission:
+        raise HfVitError("--like and --kaggle do not go with slides or --tile.")
+    if not by_tile and (args.mpp or args.keep_blank):
+        raise HfVitError("--mpp and --keep-blank are for slides. For other images, add --tile.")
+
+
 def predict(args: Namespace) -> Outcome:
     from hf_vit.inference.output import new_text_file, write_csv
+    from hf_vit.inference.slide_job import SlideJob, TileOptions
 
-    inputs = _inputs(args)
+    inputs, job = _inputs(args), None
+    by_tile = args.tile is not None or are_mostly_slides(inputs.files)
+    _check_prediction_flags(args, by_tile)
     if args.out:
         inputs.check_table(args.out, args.overwrite, *filter(None, [args.like]))
-    columns, rows = _prediction_table(inputs, args)
+    if by_tile:
+        options = TileOptions(args.tile or None, args.mpp, args.keep_blank)
+        job = SlideJob(inputs, options, args.out, args.overwrite, args.tile is None)
+    columns, rows = (job.columns, job.rows()) if job else _prediction_table(inputs, args)
     facts: dict[str, Any] = {"out": args.out and str(args.out)}
     if args.out:
         with new_text_file(args.out) as file:
@@ -143,7 +171,10 @@ def predict(args: Namespace) -> Outcome:
         facts["predictions"] = [dict(zip(columns, row, strict=True)) for row in rows]
     else:
         write_csv(sys.stdout, columns, rows)
-    text = f"Classified {inputs.answered:,} images into {args.out}" if args.out else ""
+    unit = "bags" if inputs.classifier.pooling else "images"
+    text = f"Classified {inputs.answered:,} {unit} into {args.out}" if args.out else ""
+    if job:
+        facts["slides"], text = job.summaries, job.finish() if args.out else ""
     return _about(inputs, facts | {"images": inputs.answered}, text)
 
 
@@ -168,7 +199,7 @@ def evaluate(args: Namespace) -> Outcome:
     out = args.out or evaluation.next_report_folder(args.model)
     check_output(out, EVALUATION, args.overwrite)
     classifier = _classifier(args)
-    catalog = _catalog(args, classifier.preprocessing.scaling)
+    catalog = _catalog(args, classifier.loaded)
     metrics = evaluation.evaluate(classifier, catalog, out, args.keep_trained, args.specificity)
     skipped = describe_skipped([each._asdict() for each in catalog.skipped])
     return Outcome(
@@ -214,7 +245,7 @@ def optimize(args: Namespace) -> Outcome:
 
     with claimed(args.out, args.overwrite), quiet_libraries():
         loaded = load_model(args.model)
-        catalog = _catalog(args, loaded.preprocessing.scaling, needs_labels=False)
+        catalog = _catalog(args, loaded, needs_labels=False)
         facts = run.optimize(loaded, catalog, args.out, args.max_drop, args.device, args.dtype)
     return Outcome(facts | {"model": str(args.out)}, f"{run.describe(facts)}\nModel: {args.out}")
 
@@ -232,6 +263,16 @@ def demo(args: Namespace) -> Outcome:
     from hf_vit.demo.serve import serve
 
     serve(args.models, args.host, args.port, args.share, device=args.device, dtype=args.dtype)
+    return Outcome()
+
+
+def teach(args: Namespace) -> Outcome:
+    from hf_vit.demo.teach.server import opened, serve
+
+    given = {name: value for name, value in _data_options(args).items() if value}
+    settings = {name: getattr(args, name) for name in ("model", "device", "dtype")}
+    with opened(args.folder, args.data, args.unlabelled, given, **settings) as lesson:
+        serve(lesson, args.port)
     return Outcome()
 
 

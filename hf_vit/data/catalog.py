@@ -11,7 +11,7 @@ from typing import Any
 
 from hf_vit.data.checking import check_images
 from hf_vit.data.examples import VALIDATION_SHARE, DataOptions, Example
-from hf_vit.data.files import Skipped
+from hf_vit.data.files import File, Skipped
 from hf_vit.data.images import EXTENSIONS
 from hf_vit.data.names import ACCEPTED_LAYOUTS, class_key, in_natural_order, is_hub_id
 from hf_vit.data.own import is_own_folder
@@ -19,6 +19,10 @@ from hf_vit.data.reader.local import read_frame, read_path
 from hf_vit.data.reader.read import Layout
 from hf_vit.data.sample import sample_examples
 from hf_vit.data.scaling import Scaling, parse_channels
+from hf_vit.data.slides.bags import Bag, gathered
+from hf_vit.data.slides.expanding import expand
+from hf_vit.data.slides.formats import are_mostly_slides
+from hf_vit.data.slides.tiling import Scale
 from hf_vit.data.splits import hold_out
 from hf_vit.errors import HfVitError
 
@@ -36,6 +40,11 @@ class Catalog:
     warnings: list[str] = field(default_factory=list)
     class_order: tuple[str, ...] = ()  # where the data states one
     made_validation: bool = False
+    # From `hf-vit teach`: images labelled by a model's suggestion, which are not in `examples`,
+    # and the digests of all that it has kept out of those.
+    accepted: list[Example] = field(default_factory=list)
+    withdrawn: set[bytes] = field(default_factory=set)
+    scale: Scale = field(default_factory=Scale)  # of the tiles, if slides were cut
 
     def split(self, *names: str) -> list[Example]:
         return [example for example in self.examples if example.split in names]
@@ -47,16 +56,21 @@ class Catalog:
         return sorted(names, key=lambda name: place.get(name, len(place)))
 
     @property
+    def has_bags(self) -> bool:
+        return any(isinstance(example.source, Bag) for example in self.examples[:1])
+
+    @property
     def multi_label(self) -> bool:
         return any(len(example.labels or ()) != 1 for example in self.examples)
 
     def respell(self, spelling: dict[str, str]) -> None:
         """`spelling` has names by their `class_key`."""
+        examples = self.examples + self.accepted
         respelt = {
             labels: tuple(spelling.get(class_key(label), label) for label in labels)
-            for labels in {example.labels or () for example in self.examples}
+            for labels in {example.labels or () for example in examples}
         }
-        for example in self.examples:
+        for example in examples:
             example.labels = respelt[example.labels or ()]
 
     def require_labels(self, at_least: int) -> None:
@@ -171,8 +185,9 @@ def load_catalog(
     scaling: Scaling | None = None,
     needs_labels: bool = False,
     already_checked: set[bytes] | None = None,
+    scale: Scale | None = None,
 ) -> Catalog:
-    """`scaling` is that of a model which will read the images. See also `check_images`."""
+    """`scaling` and `scale` are those of a model that will read the images."""
     options, scaling = options or DataOptions(), scaling or Scaling()
     if channels := parse_channels(options.channels):
         if scaling.channels not in (None, channels):
@@ -180,11 +195,19 @@ def load_catalog(
         scaling = replace(scaling, channels=channels)
     layout = find_examples(data, options)
     name = str(data) if isinstance(data, str | os.PathLike) else "The data set"
+    has_slides = are_mostly_slides(
+        [e.source for e in layout.examples if isinstance(e.source, File)]
+    )
+    if options.tile and not has_slides:
+        raise HfVitError(f"--tile is for slides, and {name} has ordinary images.")
+    scale = expand(layout, options, scale or Scale()) if has_slides else Scale()
     if needs_labels and layout.question:
         raise HfVitError(f"{name} has no labels that are clear. {layout.question}")
-    to_check = [example for example in layout.examples if example.problem is None]
-    scaling = check_images(to_check, scaling, set() if already_checked is None else already_checked)
-    readable = [example for example in to_check if example.problem is None]
+    if not has_slides:
+        to_check = [example for example in layout.examples if example.problem is None]
+        checked = set() if already_checked is None else already_checked
+        scaling = check_images(to_check, scaling, checked)
+    readable = [example for example in layout.examples if example.problem is None]
     # No labels can be an answer in a multi-label task, but not for a whole split.
     with_labels = {example.split for example in readable if example.labels}
     labelled, unlabelled = [], []
@@ -200,13 +223,14 @@ def load_catalog(
     skipped = sorted(layout.skipped + faults)
     return Catalog(
         name,
-        labelled,
+        gathered(labelled) if options.bags else labelled,
         unlabelled,
         skipped,
         scaling,
         layout.read_as,
         layout.warnings,
         layout.class_order,
+        scale=scale,
     )
 
 

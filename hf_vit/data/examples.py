@@ -59,3 +59,6 @@ class DataOptions:
     split_values: str | None = option(None, "what a split column's cells mean, as 1=train,0=test")
     channels: str | None = option(None, "up to three of a multi-channel image, from 1, as 4,3,2")
     stream: int | None = option(None, "stream just this many images a split from the Hub", ge=1)
+    bags: bool = option(False, "each patient's folder or group of tiles has one label, as a whole")
+    tile: int | None = option(None, "the side of the tiles that slides are cut into", ge=8, le=4096)
+    mpp: float | None = option(None, "the tiles' microns per pixel; for slides 0.5", gt=0, le=1000)

@@ -91,6 +91,7 @@ def list_files(path: Path) -> Listing:
     _sort_into(listing, _walk(str(path), "", (), listing) if path.is_dir() else _members(path, ""))
     if not path.is_dir():
         _leave_out_own_folders(listing)
+    _leave_out_slide_data(listing)
     has_images = bool(listing.images)
     folders = {file.name[: file.name.rfind("/") + 1] for file in listing.images}
     others, listing.others = listing.others, []
@@ -117,6 +118,13 @@ def _leave_out_own_folders(listing: Listing) -> None:
     )
     for files in (listing.images, listing.others) if own else ():
         listing.skipped += [Skipped(f.name, OWN_OUTPUT) for f in files if f.name.startswith(own)]
+        files[:] = [file for file in files if not file.name.startswith(own)]
+
+
+def _leave_out_slide_data(listing: Listing) -> None:
+    """An MRXS slide keeps its pixels, and its label's photo, in a folder of its own name."""
+    own = tuple(f"{f.name[:-5]}/" for f in listing.images if f.name.lower().endswith(".mrxs"))
+    for files in (listing.images, listing.others) if own else ():
         files[:] = [file for file in files if not file.name.startswith(own)]
 
 

@@ -15,6 +15,7 @@ from hf_vit.data import samples
 from hf_vit.data.examples import Source
 from hf_vit.data.parallel import Budget
 from hf_vit.data.scaling import UNIT_BOUNDS, Extent, Samples, Scaling, parse_channels, to_eight_bits
+from hf_vit.data.slides.formats import MAX_PIXELS, SLIDE_EXTENSIONS, WHOLE_SLIDE, is_slide
 from hf_vit.errors import HfVitError
 
 if TYPE_CHECKING:
@@ -28,11 +29,9 @@ FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "AVIF", "HEIF", "BMP", "GIF", "PPM", "
 EXTENSIONS = frozenset(
     ".jpg .jpeg .jpe .jfif .mpo .png .tif .tiff .webp .avif .heic .heif .bmp .gif "
     ".ppm .pgm .jp2".split()
-)
-# Where Pillow stops opening images. Raising its limit would lift it for the whole program.
-MAX_PIXELS = 178_956_970
+).union(SLIDE_EXTENSIONS)
 
-TOO_LARGE = f"has more than the limit of {MAX_PIXELS:,} pixels; cut it into regions"
+TOO_LARGE = f"has more than the limit of {MAX_PIXELS:,} pixels; save it as a pyramidal TIFF"
 # What turns each EXIF orientation upright.
 TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -126,6 +125,8 @@ def decoding(source: ImageInput, scaling: Scaling, min_side: int | None) -> Iter
 
 
 def _reason(error: Exception) -> str:
+    if isinstance(error, UnreadableImage):
+        return error.reason
     if isinstance(error, HfVitError):
         return str(error)
     if isinstance(error, Image.DecompressionBombError):
@@ -146,6 +147,8 @@ def thumbnail(image: Image.Image, side: int) -> Image.Image:
 def looks_like_image(source: Source) -> bool:
     """By its extension or, failing that, by its header."""
     if os.path.splitext(source.name)[1].lower() in EXTENSIONS:
+        return True
+    if is_slide(source):
         return True
     try:
         with source.stream() as stream:
@@ -172,6 +175,11 @@ def _read(source: Any, scaling: Scaling, min_side: int | None, held: ExitStack) 
         return _from_pillow(source, None, scaling, None, held)
     if samples.is_array(source):
         return _from_array(source, scaling)
+    if hasattr(source, "picture"):  # a slide's tile
+        image = source.picture()
+        return Decoded(image, image.size, None, None)
+    if name_of(source).lower().endswith(SLIDE_EXTENSIONS):
+        raise HfVitError(WHOLE_SLIDE)
     stream = held.enter_context(_open(source))
     signature = stream.read(4)
     if not signature:

@@ -7,6 +7,7 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from hf_vit.data.scaling import DEPTHS, Samples
+from hf_vit.data.slides.formats import WHOLE_SLIDE, is_slide_tiff
 from hf_vit.errors import HfVitError
 
 TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
@@ -67,6 +68,8 @@ class Tiff(NamedTuple):
         stream.seek(0)
         # An OME-TIFF may point to other files, which are never opened.
         file = TiffFile(stream, name="image.tif", _multifile=False)
+        if is_slide_tiff(file):
+            raise HfVitError(WHOLE_SLIDE)
         series, page = file.series[0], file.pages.first
         tiff = cls(file, [0])
         outer = series.shape[: len(series.shape) - len(page.shape)]

@@ -47,6 +47,7 @@ def summarize(catalog: Catalog) -> dict[str, Any]:
         "duplicates_across_splits": files(differing(copies, "split")),
         "duplicates_with_conflicting_labels": files(differing(copies, "labels")),
         "read_as": read_as,
+        "unit": "bags" if catalog.has_bags else "tiles" if catalog.scale.tile_size else "images",
     }
     return summary | {"warnings": catalog.warnings + _warnings(summary)}
 
@@ -62,8 +63,9 @@ def _sharing(examples: list[Example], key: Callable[[Example], Hashable]) -> lis
 
 def describe(summary: dict[str, Any]) -> str:
     kind = ", several labels an image" if summary["multi_label"] else ""
+    found = f"{summary['found']:,} files: " if summary["unit"] == "images" else ""
     lines = [
-        f"{summary['found']:,} files: {summary['images']:,} images in "
+        f"{found}{summary['images']:,} {summary['unit']} in "
         f"{len(summary['classes']):,} classes{kind}; {len(summary['skipped']):,} skipped"
     ]
     rows = [*summary["counts"].items()][:CLASSES_SHOWN]
@@ -83,6 +85,7 @@ def _notes(summary: dict[str, Any]) -> list[str]:
         f"Labels: {read_as['labels']}.",
         f"Groups: {read_as['groups']}{whole}.",
         f"Splits: {read_as['splits']}.",
+        *([f"Tiles: {read_as['tiles']}."] if "tiles" in read_as else []),
         *Scaling.from_saved(summary).describe(),
     ]
     if summary["imbalance"] >= IMBALANCE_WORTH_A_NOTE:

@@ -12,6 +12,7 @@ from PIL import Image
 
 from hf_vit.demo.service import Service, upload
 from hf_vit.errors import HfVitError
+from hf_vit.inference.maps import figure
 from hf_vit.inference.output import save_png
 
 # Every event takes its turn on the same few threads, as each would otherwise claim all cores.
@@ -100,7 +101,8 @@ def add_endpoints(service: Service) -> None:
     def tiles(image: str, model: str, side: float | None = None) -> Any:
         """A large image's class map, and each class's share of its area."""
         tiled = service.tiles(upload(image), model, side, _untracked)
-        return png(tiled.figure()), {name: float(share) for name, _, share in tiled.legend()}
+        whole = {tiled.answer.label: tiled.answer.score} if tiled.answer else {}
+        return png(figure(tiled)), whole or tiled.shares()
 
     endpoints: list[tuple[Callable[..., Any], list[Any], list[Any]]] = [
         (classify, [file, choice], [facts]),

@@ -14,7 +14,7 @@ import gradio as gr
 from hf_vit.data.files import File
 from hf_vit.data.names import distinct_names
 from hf_vit.demo import views
-from hf_vit.demo.api import QUEUE, add_endpoints, csv_file
+from hf_vit.demo.api import QUEUE, add_endpoints, csv_file, plain_errors
 from hf_vit.demo.picker import (
     Picked,
     files_picker,
@@ -25,7 +25,9 @@ from hf_vit.demo.picker import (
 )
 from hf_vit.demo.service import NO_IMAGE, Service
 from hf_vit.errors import HfVitError
+from hf_vit.inference import maps
 from hf_vit.inference.explain.overlays import OPACITY
+from hf_vit.inference.tiles import TileMap
 
 TITLE = "<h1>hf-vit</h1><p>What a vision transformer sees in your image, and why.</p>"
 ALL_HEADS, PREDICTED = "all", -1
@@ -48,6 +50,12 @@ class Click(NamedTuple):
     picked: Picked
     model: str
     point: tuple[float, float]
+
+
+class Mapped(NamedTuple):
+    model: str
+    tiles: TileMap
+    reduction: float  # of the map on the page
 
 
 class Page:
@@ -75,7 +83,7 @@ class Page:
                     tab.select(None, None, self.open_tab, js=f"() => {title!r}", **PRIVATE)
 
         def show(picked: Picked) -> Changes:
-            image = picked and self.service[None].preprocessing.decode(self._file(picked)).image
+            image = picked and self.service.preview(self._file(picked), views.SIDE)
             return {preview: views.preview(image) if image else views.DROP_HERE}
 
         self._follow(show, [self.image], {preview: ""})
@@ -256,14 +264,25 @@ class Page:
 
     def _large_image(self) -> None:
         with gr.Row(equal_height=True):
-            size = self.service[None].preprocessing.size[0]
-            side = gr.Number(size, label="Tile side, in pixels", precision=0, step=8)
+            side = gr.Number(
+                0, label="Tile side, in pixels", info="0 matches the training images", precision=0
+            )
             start = gr.Button("Map the image", variant="primary")
         hint = views.note(
-            "For a slide region or an aerial photo. Each tile is classified on its own, so make it "
-            "show as much as one training image did."
+            "For a whole slide, a region of one, or an aerial photo. Each tile that is not blank "
+            "is classified on its own."
         )
-        view = gr.HTML(hint, elem_id="map", min_height=120)
+        caption, mapped = gr.HTML(hint, elem_id="map", min_height=60), gr.State(None)
+        view = gr.Image(
+            show_label=False,
+            interactive=False,
+            format="jpeg",
+            height=520,
+            buttons=["download"],
+            visible=False,
+            elem_id="tiles",
+        )
+        detail = gr.HTML(js_on_load=script("overlay.js"), elem_id="tile")
 
         def run(
             picked: Picked,
@@ -276,9 +295,30 @@ class Page:
                 return {}
             file = self._file(picked)
             tiles = self.service.tiles(file, model, pixels, _shown_on(bar, "tiles"))
-            return {view: views.source(model, file.name) + views.class_map(tiles)}
+            drawn = maps.overlay(tiles, 2 * views.SIDE)
+            return {
+                caption: views.source(model, file.name) + views.map_caption(tiles),
+                view: gr.update(value=drawn, visible=True),
+                mapped: Mapped(model, tiles, tiles.picture.size[0] / drawn.width),
+            }
 
-        self._follow(run, [self.image, self.model, side], {view: hint}, start)
+        def show_tile(shown: Mapped | None, click: gr.SelectData) -> str:
+            row = shown and shown.tiles.row_at(*(at * shown.reduction for at in click.index))
+            if shown is None or row is None:
+                return views.note("That place is blank.") if shown else ""
+            tile, answer = shown.tiles.tile(row), shown.tiles.answers[row]
+            explanation = self.service[shown.model].explain(tile, int(shown.tiles.winners[row]))
+            title = views.answer(shown.model, tile.name, answer)
+            return title + views.side_by_side(explanation, "evidence")
+
+        blank = {
+            caption: hint,
+            view: gr.update(value=None, visible=False),
+            detail: "",
+            mapped: None,
+        }
+        self._follow(run, [self.image, self.model, side], blank, start)
+        view.select(plain_errors(show_tile), mapped, detail, **PRIVATE, **QUEUE)
 
 
 def _shown_on(bar: gr.Progress, unit: str) -> Callable[..., Any]:

@@ -8,7 +8,7 @@ import gradio as gr
 
 from hf_vit.data.files import File
 from hf_vit.data.images import load_image, thumbnail
-from hf_vit.demo.service import MAX_UPLOAD_MB, NO_IMAGE, upload
+from hf_vit.demo.service import MAX_UPLOAD_MB, NO_IMAGE, PRIVATE, upload
 from hf_vit.errors import HfVitError
 from hf_vit.inference.explain.overlays import data_uri
 
@@ -70,7 +70,8 @@ def files_picker() -> gr.HTML:
 def picked_file(entry: dict[str, Any]) -> File:
     if not entry.get("path"):
         raise HfVitError(
-            f"{entry.get('name')} could not be uploaded. A file may have {MAX_UPLOAD_MB} MB."
+            f"{entry.get('name')} could not be uploaded. A file may have {MAX_UPLOAD_MB} MB, "
+            f"or {PRIVATE.upload_mb // 1000} GB on the demo's own machine."
         )
     return upload(entry["path"])
 

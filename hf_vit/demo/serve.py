@@ -14,7 +14,7 @@ from gradio.media import get_image
 from hf_vit.console import say
 from hf_vit.demo.app import build_app
 from hf_vit.demo.http import plain_routes
-from hf_vit.demo.service import MAX_UPLOAD_MB, Service
+from hf_vit.demo.service import PRIVATE, PUBLIC, Service
 from hf_vit.errors import HfVitError
 from hf_vit.inference.classifier import Classifier
 from hf_vit.train.earlier import was_trained_here
@@ -57,14 +57,15 @@ def launch(
     share: bool = False,
 ) -> gr.Blocks:
     """Returns once the app is listening. With no `host`, Gradio's environment decides."""
-    service, is_private = Service(classifiers), host == LOOPBACK and not share
+    is_private = host == LOOPBACK and not share
+    service = Service(classifiers, PRIVATE if is_private else PUBLIC)
     app = build_app(service, examples_for(classifiers.values(), is_private))
     app.launch(
         server_name=host,
         server_port=port,
         share=share,
         app_kwargs={"routes": plain_routes(service)},
-        max_file_size=f"{MAX_UPLOAD_MB}mb",
+        max_file_size=f"{service.limits.upload_mb}mb",
         state_session_capacity=200,
         enable_monitoring=False,
         run_history=False,

@@ -14,6 +14,8 @@ from PIL import Image
 from hf_vit.data.files import File, Skipped
 from hf_vit.data.images import thumbnail
 from hf_vit.data.names import distinct_names
+from hf_vit.data.slides.formats import is_slide
+from hf_vit.data.slides.reading import Slide
 from hf_vit.errors import HfVitError
 from hf_vit.heads.verdicts import SURE
 from hf_vit.inference.batch import prediction_table
@@ -24,11 +26,20 @@ from hf_vit.inference.output import write_csv
 from hf_vit.inference.tiles import TileMap, classify_tiles
 
 # One visitor must not keep the others waiting for long.
-MAX_BATCH_IMAGES, MAX_TILES, GALLERY_IMAGES = 2000, 2000, 120
+MAX_BATCH_IMAGES, GALLERY_IMAGES = 2000, 120
 MAX_UPLOAD_MB = 200
 NO_IMAGE = "Add an image, or pick an example."
 Point = tuple[float, float]
 Track = Callable[..., Iterable[Any]]
+
+
+class Limits(NamedTuple):
+    upload_mb: int
+    tiles: int
+
+
+# On the owner's own machine, a whole slide keeps nobody else waiting.
+PUBLIC, PRIVATE = Limits(MAX_UPLOAD_MB, 2000), Limits(10_000, 200_000)
 
 
 class BatchResult(NamedTuple):
@@ -58,8 +69,8 @@ def upload(path: str | None) -> File:
 
 
 class Service:
-    def __init__(self, classifiers: dict[str, Classifier]) -> None:
-        self.classifiers = classifiers
+    def __init__(self, classifiers: dict[str, Classifier], limits: Limits = PUBLIC) -> None:
+        self.classifiers, self.limits = classifiers, limits
 
     def __getitem__(self, model: str | None) -> Classifier:
         """Only the models that the owner listed. The first is the default."""
@@ -127,4 +138,11 @@ class Service:
         return BatchResult(table.getvalue(), gallery, len(answers), job.skipped + job.others)
 
     def tiles(self, image: File, model: str | None, side: float | None, track: Track) -> TileMap:
-        return classify_tiles(self[model], image, int(side) if side else None, MAX_TILES, track)
+        side = int(side) if side else None
+        return classify_tiles(self[model], image, side, limit=self.limits.tiles, track=track)
+
+    def preview(self, image: File, side: int) -> Image.Image:
+        if not is_slide(image):
+            return self[None].preprocessing.decode(image).image
+        slide = Slide(image)
+        return slide.overview(max(1, max(slide.size) // side))

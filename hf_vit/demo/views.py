@@ -8,6 +8,7 @@ from PIL import Image, ImageDraw
 from hf_vit.data.images import thumbnail
 from hf_vit.demo.service import BatchResult, Compared, Point
 from hf_vit.heads.verdicts import MEANINGS
+from hf_vit.inference import maps
 from hf_vit.inference.classifier import Answer, Classifier
 from hf_vit.inference.explain.explanation import Explanation
 from hf_vit.inference.explain.overlays import HEAT_STOPS, OPACITY, data_uri, lay_over
@@ -95,14 +96,14 @@ def batch_summary(model: str, result: BatchResult) -> str:
     return f'{note(text)}{heading}<ul class="skipped">{faults}</ul>'
 
 
-def class_map(tiles: TileMap) -> str:
+def map_caption(tiles: TileMap) -> str:
     keys = "".join(
-        f'<span><i class="swatch" style="background: {colour}"></i> '
-        f"{escape(name)} {share:.0%}</span>"
-        for name, colour, share in tiles.legend()
+        f'<span><i class="swatch" style="background: {colour}"></i> {escape(meaning)}</span>'
+        for colour, meaning in maps.legend(tiles)
     )
-    image = data_uri(tiles.overlay(max_side=2 * SIDE))
-    return f'<img class="map" src="{image}" alt="Class map"><div class="legend">{keys}</div>'
+    reason = tiles.side.reason.partition(". --mpp")[0]
+    text = f"{len(tiles.boxes):,} tiles of {tiles.side.pixels:,} px: {reason}. Click one to see it."
+    return f'<div class="legend">{keys}</div>{note(text)}'
 
 
 def inside_size(explanation: Explanation) -> tuple[int, int]:

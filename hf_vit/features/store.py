@@ -33,7 +33,8 @@ STORES_KEPT = 3
 # Config fields that have no bearing on the features.
 _HEAD_FIELDS = frozenset(
     "id2label label2id problem_type pooling extra_pooled_blocks architectures partly_new dropout "
-    "attention_dropout drop_path_rate dtype transformers_version _name_or_path".split()
+    "attention_dropout drop_path_rate dtype transformers_version _name_or_path bag_pooling "
+    "bag_sharpness".split()
 )
 _CHECKED_IMAGES = "checked-images.bin"
 

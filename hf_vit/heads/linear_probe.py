@@ -71,11 +71,21 @@ class LinearProbe(ABC):
         # The inputs have a mean squared length of one, whatever the number of features.
         self.axes = axes / (scale * math.sqrt(len(scale)))
         self.variance = F.pad(variance / len(scale), (0, 1), value=1.0)
-        self.inputs = torch.ones(len(features), len(axes) + 1)
-        for chunk, out in zip(in_chunks(features), self.inputs.split(ROWS_AT_A_TIME), strict=True):
-            if len(axes):  # Identical images have none.
+        self.inputs = self._turned(features)
+
+    def _turned(self, features: Matrix) -> Tensor:
+        inputs = torch.ones(len(features), len(self.axes) + 1)
+        for chunk, out in zip(in_chunks(features), inputs.split(ROWS_AT_A_TIME), strict=True):
+            if len(self.axes):  # Identical images have none.
                 out[:, :-1] = product(chunk - self.mean, self.axes)
-            on_step()
+            self.on_step()
+        return inputs
+
+    def on(self, features: Matrix, targets: Targets) -> Self:
+        """With the same axes, for nearly the same images."""
+        other = copy.copy(self)
+        other.inputs, other.targets = self._turned(features), targets
+        return other
 
     def only(self, rows: Tensor) -> Self:
         part = copy.copy(self)

@@ -1,18 +1,16 @@
 """Many files in; a table or pictures out."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hf_vit.console import progress, say
+from hf_vit.console import progress
 from hf_vit.data.images import UnreadableImage
 from hf_vit.data.own import PREDICTION_COLUMNS
 from hf_vit.errors import HfVitError
 from hf_vit.inference.classifier import Classifier, likeliest
 from hf_vit.inference.inputs import Answers, Inputs, stem
 from hf_vit.inference.output import Table, save_png
-from hf_vit.inference.tiles import classify_tiles
 from hf_vit.weights.drafts import draft_file
 
 DECIMALS = 6
@@ -51,7 +49,7 @@ def prediction_table(
     return columns, rows()
 
 
-def _picture_names(inputs: Inputs, folder: Path, prefix: str) -> list[Path]:
+def picture_names(inputs: Inputs, folder: Path, prefix: str) -> list[Path]:
     """A PNG's name for each file, numbered where two would be the same."""
     taken, names = set(), []
     for place, file in enumerate(inputs.files):
@@ -63,36 +61,12 @@ def _picture_names(inputs: Inputs, folder: Path, prefix: str) -> list[Path]:
     return names
 
 
-def tile_table(inputs: Inputs, side: int | None, table: Path | None, overwrite: bool) -> Table:
-    """A row for each tile. Each picture's class map is drawn beside `table`."""
-    maps = _picture_names(inputs, table.parent, f"{table.stem}-") if table else []
-    inputs.check_outputs(maps, overwrite)
-
-    def rows() -> Iterator[Sequence[Any]]:
-        for place, file in enumerate(inputs.files):
-            track = partial(progress, stem(file), unit="tile")
-            try:
-                tiles = classify_tiles(inputs.classifier, file, side, track=track)
-            except UnreadableImage as error:
-                inputs.skip(error)
-                continue
-            inputs.answered += 1
-            if maps:
-                save_png(tiles.figure(), maps[place])
-                say(f"Class map: {maps[place]}")
-            for box, probabilities in zip(tiles.boxes, tiles.probabilities, strict=True):
-                answer = inputs.classifier.answer_from(probabilities)
-                yield file.name, answer.label, round(answer.score, DECIMALS), *box
-
-    return (*PREDICTION_COLUMNS, "left", "top", "right", "bottom"), rows()
-
-
 def save_overlays(
     inputs: Inputs, out: Path, overwrite: bool, **options: Any
 ) -> list[dict[str, Any]]:
     """`out` is a folder or, for one image, a PNG. `options` are those of `explain`."""
     if out.suffix.lower() != ".png":
-        pictures = _picture_names(inputs, out, "")
+        pictures = picture_names(inputs, out, "")
     elif len(inputs.files) == 1:
         pictures = [out]
     else:

@@ -16,6 +16,7 @@ from hf_vit.data.names import class_key
 from hf_vit.errors import HfVitError
 from hf_vit.features.embedder import Embedder
 from hf_vit.features.runtime import Runtime, choose_device, within_memory
+from hf_vit.heads.pooling import Pooling
 from hf_vit.heads.task import task_of
 from hf_vit.heads.verdicts import Verdicts
 from hf_vit.inference.close_calls import Output, close_calls, settled
@@ -74,8 +75,9 @@ class Classifier:
         self.runtime, self.preprocessing = Runtime.choose(device, dtype), loaded.preprocessing
         self.loaded, self.folder = loaded, loaded.folder
         self.task, self.labels = task_of(loaded.model.config), list[str]()
+        self.pooling = Pooling.of(loaded.model.config)
         loaded.model.eval().requires_grad_(False).to(self.runtime.device)
-        self._cascade, self._verdicts = None, Verdicts.of(loaded)
+        self._cascade, self.verdicts = None, Verdicts.of(loaded)
         self._encoder: Any = torch.compile(loaded.encoder) if compile else loaded.encoder
         if isinstance(loaded.model, ImageClassifier):
             names = loaded.model.config.id2label
@@ -98,7 +100,7 @@ class Classifier:
 
     @property
     def gives_verdicts(self) -> bool:
-        return self._verdicts is not None and self._cascade is None
+        return self.verdicts is not None and self._cascade is None
 
     @cached_property
     def _spellings(self) -> list[dict[str, set[int]]]:
@@ -131,9 +133,11 @@ class Classifier:
 
     def logits(self, pixels: Tensor) -> Tensor:
         """For a uint8 batch from `preprocessing.fit`, on the model's device."""
-        return self._forward(pixels).logits
+        return self.forward(pixels).logits
 
-    def _forward(self, pixels: Tensor) -> Output:
+    def forward(self, pixels: Tensor) -> Output:
+        """`logits`, with the features that the head read."""
+
         def pooled(batch: Tensor) -> Tensor:
             return self._encoder(
                 self.preprocessing.normalize(batch), pooled_only=True
@@ -168,12 +172,12 @@ class Classifier:
         return close_calls(logits, self.task, dtype)
 
     def _answer_batch(self, pixels: Tensor) -> Iterator[Answer]:
-        logits, features = settled(self._forward, self.runtime.send(pixels), self._close_calls)
+        logits, features = settled(self.forward, self.runtime.send(pixels), self._close_calls)
         probabilities = self.activate(logits)
-        if self._verdicts is None or features is None:
+        if self.verdicts is None or features is None:
             return map(self.answer_from, probabilities)
-        distances = self._verdicts.distances(features.cpu()).numpy()
-        verdicts = self._verdicts.give(distances, probabilities, self.task)
+        distances = self.verdicts.distances(features.cpu()).numpy()
+        verdicts = self.verdicts.give(distances, probabilities, self.task)
         return map(self.answer_from, probabilities, verdicts)
 
     def each(self, images: Iterable[ImageInput]) -> Iterator[tuple[str, Answer | UnreadableImage]]:
@@ -191,18 +195,19 @@ class Classifier:
             else:
                 yield Result(name, None, outcome)
 
-    def _answers(self, images: Images) -> Iterator[Answer]:
+    def each_answer(self, images: Images) -> Iterator[Answer]:
+        """In flat memory. An unreadable image raises."""
         for _, outcome in self.each([images] if is_one_image(images) else images):
             if not isinstance(outcome, Answer):
                 raise outcome
             yield outcome
 
     def _rows(self, images: Images) -> Iterator[np.ndarray]:
-        return (answer.probabilities for answer in self._answers(images))
+        return (answer.probabilities for answer in self.each_answer(images))
 
     def answers(self, images: Images) -> list[Answer]:
         """One for each image, with its `label`, `score` and `verdict`."""
-        return list(self._answers(images))
+        return list(self.each_answer(images))
 
     def probabilities(self, images: Images) -> np.ndarray:
         """[images, classes]. An unreadable image raises; use `stream` to carry on past it."""

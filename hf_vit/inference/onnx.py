@@ -67,8 +67,7 @@ def export_onnx(model: str | os.PathLike, out: Path, overwrite: bool = False) ->
             worst = max(worst, difference)
         del session
         write_json(folder / PROCESSOR_FILE, preprocessing.to_processor())
-        write_json(
-            folder / LABELS_FILE,
-            {"labels": classifier.labels, "multi_label": not classifier.task.is_exclusive},
-        )
+        facts = {"labels": classifier.labels, "multi_label": not classifier.task.is_exclusive}
+        pooling = classifier.pooling.to_config() if classifier.pooling else {}
+        write_json(folder / LABELS_FILE, facts | pooling)
     return worst

@@ -1,103 +1,101 @@
-"""A large picture, classified tile by tile into a class map."""
+"""A slide or another large picture, classified tile by tile."""
 
+import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import product
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageChops, ImageDraw, ImageOps
 
-from hf_vit.data.images import ImageInput, decode, thumbnail
+from hf_vit.data.files import File
 from hf_vit.data.names import distinct_names
-from hf_vit.errors import HfVitError
-from hf_vit.inference.classifier import Classifier
-from hf_vit.inference.explain.overlays import CLASS_COLOURS, class_colour
+from hf_vit.data.slides.reading import LargePicture, Tile, open_large
+from hf_vit.data.slides.tiling import MAX_TILES, Side, Tiling, cut, tile_side
+from hf_vit.heads.verdicts import UNKNOWN
+from hf_vit.inference.bags import answer_bag
+from hf_vit.inference.classifier import Answer, Classifier
 
-MAX_TILES = 250_000
-DARKEST = "#808080"  # the shade of black
+UNKNOWN_TISSUE = "unknown to the model"
 
 
 @dataclass
 class TileMap:
-    image: Image.Image
-    boxes: list[tuple[int, int, int, int]]
-    probabilities: np.ndarray  # [tiles, classes]
-    labels: list[str]
+    """Each list and array has an entry for each tile that is not blank."""
 
-    def _areas(self) -> np.ndarray:
-        """Each tile's pixels that no earlier tile has. Those at the far edges overlap."""
-        lefts, tops, rights, bottoms = np.array(self.boxes).T
-        width, height = rights[0], bottoms[0]
-        own_lefts, own_tops = np.ceil(lefts / width) * width, np.ceil(tops / height) * height
-        return (rights - own_lefts) * (bottoms - own_tops)
+    picture: LargePicture
+    tiling: Tiling
+    side: Side
+    classes: list[str]
+    winners: np.ndarray  # class ids
+    answers: list[Answer]  # without their probabilities
+    # From a model that was trained on bags: its answer for the whole, and each tile's part in that.
+    answer: Answer | None = None
+    evidence: np.ndarray | None = None
 
-    def shares(self) -> dict[int, float]:
-        """Of the picture's area, by class id, the largest first."""
-        areas = np.bincount(self.probabilities.argmax(1), self._areas())
-        largest_first = np.argsort(-areas, kind="stable")
-        return {int(n): float(areas[n] / areas.sum()) for n in largest_first if areas[n]}
+    @property
+    def boxes(self) -> np.ndarray:
+        return self.tiling.boxes
 
-    def _colours(self) -> dict[int, str]:
-        """A model of few classes has the same colours in every picture."""
-        is_few = len(self.labels) <= len(CLASS_COLOURS)
-        return {n: class_colour(n if is_few else place) for place, n in enumerate(self.shares())}
+    def tile(self, row: int) -> Tile:
+        return self.tiling.tile(self.picture, row)
 
-    def legend(self) -> list[tuple[str, str, float]]:
-        """Each name, with its colour and its share."""
-        names, colours = distinct_names(self.labels), self._colours()
-        return [(names[n], colours[n], share) for n, share in self.shares().items()]
+    def row_at(self, x: float, y: float) -> int | None:
+        """The tile at a level-0 pixel."""
+        left, top, right, bottom = self.boxes.T
+        rows = np.flatnonzero((left <= x) & (x < right) & (top <= y) & (y < bottom))
+        return int(rows[0]) if len(rows) else None
 
-    def overlay(self, max_side: int = 2000) -> Image.Image:
-        """The picture only shades the classes' colours, since a stain would change their hue."""
-        picture = thumbnail(self.image, max_side)
-        scale = max(picture.size) / max(self.image.size)
-        layer, colours = Image.new("RGB", picture.size), self._colours()
-        draw = ImageDraw.Draw(layer)
-        # Backwards, so that whole tiles lie on top of the overlapping ones at the edges.
-        for box, winner in zip(self.boxes[::-1], self.probabilities.argmax(1)[::-1], strict=True):
-            edge = "white" if (box[2] - box[0]) * scale > 12 else None
-            draw.rectangle([side * scale for side in box], colours[winner], edge)
-        shade = ImageOps.colorize(ImageOps.autocontrast(picture.convert("L")), DARKEST, "white")
-        return ImageChops.multiply(layer, shade)
+    def kinds(self) -> np.ndarray:
+        """Class ids, with one more for the tiles that are unknown."""
+        is_unknown = np.array([answer.verdict == UNKNOWN for answer in self.answers])
+        return np.where(is_unknown, len(self.classes), self.winners)
 
-    def figure(self) -> Image.Image:
-        """The overlay with its legend below."""
-        overlay, rows = self.overlay(), self.legend()
-        line = max(22, overlay.width // 45)
-        figure = Image.new(
-            "RGB", (max(320, overlay.width), overlay.height + line * (len(rows) + 1)), "white"
-        )
-        figure.paste(overlay)
-        draw = ImageDraw.Draw(figure)
-        for n, (name, colour, share) in enumerate(rows):
-            top = overlay.height + line * (n + 0.6)
-            draw.rectangle((line / 2, top, line * 1.25, top + line * 0.75), colour)
-            draw.text((line * 1.6, top), f"{name}  {share:.0%}", "black", font_size=line * 0.65)
-        return figure
+    def kind_names(self) -> list[str]:
+        return distinct_names([*self.classes, UNKNOWN_TISSUE])
+
+    def areas(self) -> np.ndarray:
+        """The pixels of tissue of each kind."""
+        return np.bincount(self.kinds(), self.tiling.areas, len(self.classes) + 1)
+
+    def shares(self) -> dict[str, float]:
+        """Of the tissue's area, the largest first. A model of bags has none."""
+        areas, names = self.areas(), self.kind_names()
+        largest_first = np.argsort(-areas, kind="stable") if self.answer is None else ()
+        return {names[n]: float(areas[n] / areas.sum()) for n in largest_first if areas[n]}
 
 
 def classify_tiles(
     classifier: Classifier,
-    source: ImageInput,
-    side: int | None = None,
+    source: str | os.PathLike | File,
+    tile: int | None = None,
+    mpp: float | None = None,
+    keep_blank: bool = False,
     limit: int = MAX_TILES,
     track: Callable[..., Iterable[Any]] = lambda items, total: items,
 ) -> TileMap:
-    """Tiles of `side` pixels, by default the model's own size. Those at the edges overlap."""
-    side = classifier.preprocessing.size[0] if side is None else side
-    if side < 8:
-        raise HfVitError("A tile must be at least 8 pixels wide.")
-    image = decode(source, classifier.preprocessing.scaling).image
-    lefts, tops = ([*range(0, length - side, side), max(0, length - side)] for length in image.size)
-    if len(lefts) * len(tops) > limit:
-        raise HfVitError(
-            f"That makes {len(lefts) * len(tops):,} tiles, and the limit is {limit:,}. "
-            "Choose larger tiles."
-        )
-    boxes = [
-        (left, top, min(left + side, image.width), min(top + side, image.height))
-        for top, left in product(tops, lefts)
-    ]
-    tiles = track(map(image.crop, boxes), total=len(boxes))
-    return TileMap(image, boxes, classifier.probabilities(tiles), classifier.labels)
+    """Finds the tissue, and classifies each tile of it.
+
+    Args:
+        source: A slide, or a flat image.
+        tile: A tile's side in level-0 pixels. By default it shows as much as a training image did.
+        mpp: The slide's microns per pixel or, if it states those, the training images'.
+        keep_blank: Classify glass, white and black too.
+    """
+    file = source if isinstance(source, File) else File(os.fspath(source), os.fspath(source))
+    picture, scale = open_large(file, classifier.preprocessing.scaling), classifier.loaded.scale
+    size = scale.tile_size or classifier.preprocessing.size[0]
+    side = tile_side(size, scale.mpp, picture.mpp, mpp)
+    if tile is not None:
+        side = side._replace(pixels=tile, reason="as asked")
+    tiling = cut(picture, side.pixels, size, keep_blank, limit)
+    count = len(tiling.boxes)
+    tiles = track((tiling.tile(picture, row) for row in range(count)), total=count)
+    whole = answer_bag(classifier, tiles) if classifier.pooling else None
+    winners, answers, nothing = [], [], np.zeros(0)
+    for answer in whole.tiles if whole else classifier.each_answer(tiles):
+        winners.append(answer.probabilities.argmax())
+        answers.append(answer._replace(probabilities=nothing))
+    tiled = TileMap(picture, tiling, side, classifier.labels, np.array(winners), answers)
+    if whole:
+        tiled.answer, tiled.evidence = whole.answer, whole.evidence
+    return tiled

@@ -45,6 +45,8 @@ class BaseConfig(PreTrainedConfig):
         stock_rounding: Compute the bare encoder's fp32 tokens with PyTorch's default kernels, for
             weights that amplify a faster kernel's different rounding past 1e-4, as DINOv2's do.
         partly_new: Some modules still have their random starting weights.
+        bag_pooling, bag_sharpness: For a model that learnt from one label for many tiles: how
+            those tiles' logits make one answer. The model itself gives a tile's logits.
     """
 
     _auto_class = "AutoConfig"
@@ -66,6 +68,8 @@ class BaseConfig(PreTrainedConfig):
     tanh_pooler: bool = False
     stock_rounding: bool = False
     partly_new: bool = False
+    bag_pooling: Literal["mean", "max", "attention"] | None = None
+    bag_sharpness: float | int = 0.0
 
     def __post_init__(self, **kwargs: Any) -> None:
         if self.format_version > FORMAT_VERSION:

@@ -89,6 +89,8 @@ def optimize(
     """`max_drop` is in points of accuracy or, with no labels, of agreement with the original."""
     if not 0 <= max_drop <= 100:
         raise HfVitError("--max-drop is in points, from 0 to 100.")
+    if loaded.model.config.bag_pooling or catalog.has_bags:
+        raise HfVitError("Optimizing is for models and data of single images, not of bags.")
     classifier = Classifier(copy.deepcopy(loaded), device, dtype, optimized=False)
     original, runtime = loaded.require_head(), classifier.runtime
     search, confirm, ids = _choose_images(catalog, classifier)

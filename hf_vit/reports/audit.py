@@ -44,6 +44,21 @@ def wrong_labels(
     return ranked(suspects)
 
 
+def mistakes(scored: Scored, labels: list[str], task: Task) -> list[Suspect]:
+    """They rank below the suspects."""
+    probabilities, truth = scored.probabilities, scored.truth
+    doubts = 1 - task.probability_of(probabilities, truth)
+    return [
+        Suspect(
+            scored.examples[row],
+            answer_names(labels, task.decide(probabilities[row])),
+            "is taken for another class",
+            float(SUSPECT * doubts[row]),
+        )
+        for row in np.flatnonzero(~task.is_right(probabilities, truth))
+    ]
+
+
 def conflicting_copies(pairs: Iterable[tuple[Example, Example]]) -> list[Suspect]:
     """Which of the two is wrong is left to their other scores."""
     return [

@@ -32,6 +32,11 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score the test split, or everything if there is none, and write the report to `out`."""
     catalog.require_labels(1)
+    if catalog.has_bags and not classifier.pooling:
+        raise HfVitError(
+            "This model classifies single tiles, and the data has one label for many.\n"
+            "`hf-vit predict` maps the slides."
+        )
     test = catalog.split("test")
     record = record_of(classifier.loaded)
     trained = record.digests if record and not keep_trained else frozenset()
@@ -46,6 +51,7 @@ def evaluate(
     if test:
         scored.has_group_in_training = share_a_group(scored.examples, catalog.split("train"))
     metrics = scored.metrics(classifier.labels, classifier.task, specificity)
+    metrics |= {"unit": "bags"} if catalog.has_bags else {}
     metrics["skipped_files"] = len(catalog.skipped)
     if classifier.loaded.is_ours and not keep_trained and not (record and record.is_complete):
         metrics["warnings"].append(NO_RECORD)

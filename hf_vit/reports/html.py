@@ -121,7 +121,7 @@ class _Pictures:
         # A backward pass keeps many times the memory of a forward one.
         size = max(1, self.classifier.runtime.batch_size(self.classifier.preprocessing) // 8)
         pictures = []
-        for batch in batched(rows.tolist(), size):
+        for batch in batched(rows.tolist() if not self.classifier.pooling else (), size):
             sources = [scored.examples[row].source for row in batch]
             try:
                 explained = self.classifier.explain_many(

@@ -151,5 +151,5 @@ def headline(metrics: dict[str, Any]) -> str:
     low, high = metrics["accuracy_interval"]
     return (
         f"Accuracy {metrics['accuracy']:.1%} (95% interval {low:.1%} to {high:.1%}) "
-        f"on {metrics['images']:,} images ({metrics['evaluated_on']})"
+        f"on {metrics['images']:,} {metrics.get('unit', 'images')} ({metrics['evaluated_on']})"
     )

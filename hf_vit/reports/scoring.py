@@ -1,6 +1,6 @@
 """A model's predictions beside the right answers."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress
@@ -11,10 +11,13 @@ import numpy as np
 from hf_vit.console import progress
 from hf_vit.data.catalog import classes_of
 from hf_vit.data.examples import Example
+from hf_vit.data.images import UnreadableImage
+from hf_vit.data.slides.bags import tiles_of
 from hf_vit.data.splits import unit_numbers
 from hf_vit.errors import HfVitError
 from hf_vit.heads.task import Task, truth_table
 from hf_vit.heads.verdicts import VERDICTS
+from hf_vit.inference.bags import answer_bag
 from hf_vit.inference.classifier import Answer, Classifier
 from hf_vit.reports.groups import group_results, pooled_metrics
 from hf_vit.reports.intervals import share_interval
@@ -145,6 +148,19 @@ def truth_of(examples: list[Example], ids: dict[str, int], classes: int) -> np.n
     return truth_table([[ids[label] for label in each.labels or ()] for each in examples], classes)
 
 
+def _outcomes(
+    classifier: Classifier, examples: list[Example]
+) -> Iterator[Answer | UnreadableImage]:
+    if not classifier.pooling:
+        yield from (outcome for _, outcome in classifier.each(each.source for each in examples))
+        return
+    for bag in examples:
+        try:
+            yield answer_bag(classifier, (tile.source for tile in tiles_of(bag))).answer
+        except UnreadableImage as error:
+            yield error
+
+
 def score_examples(
     classifier: Classifier, examples: list[Example], evaluated_on: str, trained: Collection[bytes]
 ) -> Scored:
@@ -154,10 +170,10 @@ def score_examples(
     ids = match_classes(classes_of(examples), classifier)
     fresh = [example for example in examples if example.digest not in trained]
     known = [each for each in fresh if all(label in ids for label in each.labels or ())]
-    outcomes = classifier.each(example.source for example in known)
+    outcomes = _outcomes(classifier, known)
     probabilities = np.zeros((len(known), len(classifier.labels)), np.float32)
     readable, verdicts = np.zeros(len(known), bool), []
-    for row, (_, answer) in enumerate(progress("Evaluating", outcomes, len(known))):
+    for row, answer in enumerate(progress("Evaluating", outcomes, len(known))):
         if isinstance(answer, Answer):
             probabilities[row], readable[row] = answer.probabilities, True
             verdicts += [answer.verdict] if answer.verdict else []

@@ -1,6 +1,7 @@
 """The tables of a run. They name the user's files and groups, so they go in DIR.run."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,11 @@ import pyarrow as pa
 from pyarrow import csv
 
 from hf_vit.data.examples import Example
+from hf_vit.data.files import File
+from hf_vit.data.reader.tables import read_text, text_rows
 from hf_vit.heads.task import Task
 from hf_vit.inference.batch import DECIMALS, class_columns
-from hf_vit.inference.output import as_text
+from hf_vit.inference.output import as_text, from_text
 from hf_vit.reports.audit import Suspect, answer_names
 from hf_vit.reports.groups import GroupResult
 from hf_vit.reports.scoring import Scored
@@ -80,6 +83,17 @@ def write_suspects(file: Path, suspects: list[Suspect]) -> None:
         for example, suggested, reason, score in suspects
     )
     _write(file, ("file", "label", "suggested", "reason", "score"), rows)
+
+
+def read_suspects(file: Path, examples: list[Example]) -> list[Suspect]:
+    """Those that are among `examples`, and still have the label that was doubted."""
+    by_name = {(each.source.name, ";".join(each.labels or ())): each for each in examples}
+    suspects = []
+    for row in text_rows(read_text(File(file.name, str(file))))[1:]:
+        with suppress(KeyError, ValueError):  # The user may have made notes in the table.
+            name, label, suggested, reason, score = map(from_text, row[:5])
+            suspects.append(Suspect(by_name[name, label], suggested, reason, float(score)))
+    return suspects
 
 
 def write_groups(file: Path, groups: list[GroupResult], labels: list[str], task: Task) -> None:

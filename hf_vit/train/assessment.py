@@ -80,7 +80,7 @@ def assess(run: Run, user_split: UserSplit, features: Features) -> Assessment:
     def read_out(examples: list[Example]) -> Features:
         return features.read_out(result.model.config.read_out).subset(rows(examples))
 
-    scored = _scored(result.held_out, data)
+    scored = scored_from(result.held_out, data)
     distances = _held_out_distances(run, read_out, result.tuned_on or learnt)
     outliers = audit.outliers(result.tuned_on or learnt, distances)
     if run.tuned:  # An encoder draws what it was tuned on closer together than new images lie.
@@ -111,8 +111,7 @@ def assess(run: Run, user_split: UserSplit, features: Features) -> Assessment:
         for name, part in by_split.items()
     )
     suspects = audit.ranked(audit.conflicting_copies(pairs), *wrong, outliers)
-    metrics = _metrics(run, scored, by_split.get("train"))
-    metrics["warnings"] += _warnings(run, user_split)
+    metrics = run_metrics(run, user_split, scored, by_split.get("train"))
     metrics["audit"] = {
         "checked": sum(len(part.examples) for part in by_split.values()),
         "suspects": len(suspects),
@@ -124,7 +123,7 @@ def images_assessed(run: Run, user_split: UserSplit) -> list[Example]:
     return run.data.train + run.data.validation + user_split.examples
 
 
-def _scored(held_out: HeldOut, data: TrainingSet) -> Scored | None:
+def scored_from(held_out: HeldOut, data: TrainingSet) -> Scored | None:
     if not held_out.examples:
         return None
     probabilities = data.task.probabilities(held_out.logits).numpy()
@@ -136,10 +135,10 @@ def _held_out_by_split(run: Run, final: Scored | None) -> dict[str, Scored]:
     """The first head's cross-validation reaches the training images, which tuning cannot."""
     data, parts = run.data, {}
     if run.probed:
-        parts["train"] = _scored(run.probed.trained.held_out, data) if run.tuned else final
+        parts["train"] = scored_from(run.probed.trained.held_out, data) if run.tuned else final
         if len(data.pool) == len(data.train):  # The validation split is the user's.
             validation = HeldOut(data.validation, run.probed.validation_logits, "validation")
-            parts["validation"] = _scored(validation, data)
+            parts["validation"] = scored_from(validation, data)
     if run.tuned:
         parts["validation"] = final
         if train := parts.get("train"):
@@ -204,7 +203,7 @@ def _score_user_split(
         logits = result.held_out.logits[torch.tensor([row_of[id(each)] for each in split.examples])]
     if split.name == "test":
         mark(split.examples, likeness.sets(range(first, first + len(split.examples))))
-    scored = _scored(HeldOut(split.examples, logits, f"{split.name} split"), data)
+    scored = scored_from(HeldOut(split.examples, logits, f"{split.name} split"), data)
     assert scored is not None
     scored.left_out = split.left_out
     scored.has_copy_in_training = np.isin(
@@ -230,7 +229,8 @@ def _warnings(run: Run, user_split: UserSplit) -> list[str]:
             else "No image could be held out, so the probabilities are not calibrated. "
             "Each class needs at least two images, or two groups."
         )
-    assert run.likeness is not None
+    if run.likeness is None:
+        return warnings
     if chained := run.likeness.not_kept_together():
         warnings.append(
             f"The near-copies of {chained:,} images chain too much of the data together to be "
@@ -247,7 +247,9 @@ def _warnings(run: Run, user_split: UserSplit) -> list[str]:
     return warnings
 
 
-def _metrics(run: Run, scored: Scored | None, cross_validated: Scored | None) -> dict[str, Any]:
+def run_metrics(
+    run: Run, user_split: UserSplit, scored: Scored | None, cross_validated: Scored | None
+) -> dict[str, Any]:
     options, data, result, runtime = run.job.options, run.data, run.result, run.job.runtime
     metrics: dict[str, Any] = {"warnings": []}
     if scored:
@@ -256,6 +258,7 @@ def _metrics(run: Run, scored: Scored | None, cross_validated: Scored | None) ->
         metrics["folds"] = cross_validated.by_fold(data.task)
     if run.likeness:
         metrics["near_copies"] = run.likeness.facts()
+    metrics["warnings"] += _warnings(run, user_split)
     metrics["curves"] = result.curves
     metrics["training"] = {
         "effort": options.effort,

@@ -84,7 +84,7 @@ class Likeness:
             for number, members in enumerate(several, rows.start + 1):
                 for member in members:
                     numbers[member] = number
-            if inner and _largest_unit(examples, numbers) <= largest:
+            if inner and largest_unit(examples, numbers) <= largest:
                 return numbers
         return [None] * len(examples)
 
@@ -102,7 +102,7 @@ class Likeness:
         }
 
 
-def _largest_unit(examples: list[Example], numbers: list[int | None]) -> int:
+def largest_unit(examples: list[Example], numbers: list[int | None]) -> int:
     return max(map(len, linked([example.group for example in examples], numbers)))
 
 

@@ -66,8 +66,12 @@ def take_over(base: Loaded, catalog: Catalog, keep_classes: bool) -> Earlier:
         return new_task
     catalog.respell(spelling)
     earlier = replace(new_task, classes=classes, task=task)
-    still_here = record.digests & {example.digest for example in catalog.split("train")}
-    has_all = record.is_complete and len(still_here) >= NEARLY_ALL * len(record.digests)
+    wanted = record.digests - catalog.withdrawn
+    still_here = wanted & {example.digest for example in catalog.split("train")}
+    if record.is_complete and still_here == wanted:
+        # A class that has no image now was relabelled, or taken back.
+        return replace(earlier, classes=tuple(n for n in classes if class_key(n) in shared))
+    has_all = record.is_complete and len(still_here) >= NEARLY_ALL * len(wanted)
     if has_all and len(shared) == len(classes):
         return earlier
     added = [name for name in catalog.classes("train") if name not in classes]

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -49,14 +50,20 @@ def candidate_read_outs(encoder: Encoder) -> list[ReadOut]:
 
 
 def features_of(
-    job: Job, encoder: Encoder, preprocessing: Preprocessing, examples: list[Example]
+    job: Job,
+    encoder: Encoder,
+    preprocessing: Preprocessing,
+    examples: list[Example],
+    folder: Path | None = None,
+    parts: list[Part] | None = None,
 ) -> Features | None:
-    """With every part that a head might read. Only the first process gets them."""
-    parts = sorted({*candidate_read_outs(encoder)[-1].parts, *encoder.config.read_out})
+    """By default with every part that a head might read. Only the first process gets them."""
+    parts = parts or sorted({*candidate_read_outs(encoder)[-1].parts, *encoder.config.read_out})
     sources = {example.digest: example.source for example in examples}
     store = None
     if job.processes.is_main_process:
-        store = FeatureStore(job.features_folder, encoder, parts, preprocessing, job.runtime)
+        folder = folder or job.features_folder
+        store = FeatureStore(folder, encoder, parts, preprocessing, job.runtime)
         job.stores[store.file] = store
     missing = job.on_first(lambda: store.missing(sources) if store else [])
     if missing:

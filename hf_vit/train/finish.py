@@ -6,6 +6,7 @@ from pathlib import Path
 from hf_vit.data.catalog import Catalog
 from hf_vit.data.examples import Example
 from hf_vit.data.images import thumbnail
+from hf_vit.data.slides.bags import tiles_of
 from hf_vit.data.summary import summarize
 from hf_vit.features.store import remove_old_stores
 from hf_vit.inference.classifier import Classifier
@@ -14,7 +15,10 @@ from hf_vit.reports import tables
 from hf_vit.reports.groups import group_results
 from hf_vit.reports.html import Report, write_report
 from hf_vit.train.assessment import Assessment, UserSplit, assess, images_assessed
+from hf_vit.train.corrections import Corrections
 from hf_vit.train.features import features_of
+from hf_vit.train.job import Job
+from hf_vit.train.source import DataSource
 from hf_vit.train.stages import Run
 from hf_vit.weights import folder
 from hf_vit.weights.record import Record
@@ -23,11 +27,11 @@ from hf_vit.weights.save import describe_model, new_model, write_model
 EXAMPLE_SIDE = 512
 
 
-def finish(run: Run, catalog: Catalog) -> None:
+def finish(run: Run, catalog: Catalog, source: DataSource | None) -> None:
     """Every process helps to encode the user's test split. The first does the rest."""
     job, result, earlier = run.job, run.result, run.earlier.record
     record = Record(
-        earlier.digests | {example.digest for example in result.learnt_from},
+        earlier.digests | {example.digest for example in result.learnt_from + result.accepted},
         (earlier.tuned_on or frozenset()) | {example.digest for example in result.tuned_on},
         earlier.is_complete,
     )
@@ -39,14 +43,12 @@ def finish(run: Run, catalog: Catalog) -> None:
         return
     assessment = assess(run, user_split, features)
     del features  # Windows cannot replace a file that is still mapped.
-    _write(run, catalog, record, assessment)
-    folder.remove_work(job.out)
-    for store in job.stores.values():
-        store.forget_others({example.digest for example in catalog.examples})
-    remove_old_stores(job.features_folder)
+    write_results(run, catalog, source, record, assessment)
 
 
-def _write(run: Run, catalog: Catalog, record: Record, assessment: Assessment) -> None:
+def write_results(
+    run: Run, catalog: Catalog, source: DataSource | None, record: Record, assessment: Assessment
+) -> None:
     """Nothing appears before all is written, so a run that stops here can still be resumed."""
     job, scored = run.job, assessment.scored
     loaded = replace(run.base, model=run.result.model, folder=None)
@@ -60,6 +62,8 @@ def _write(run: Run, catalog: Catalog, record: Record, assessment: Assessment) -
             assessment.verdicts.save(model_folder, loaded)
         _write_tables(results, run, assessment)
         folder.write_json(results / folder.DATA_FILE, summarize(catalog))
+        if source:
+            source._replace(corrections=Corrections(job.out).fingerprint()).write(results)
         classifier = Classifier(loaded, *job.runtime)
         report = Report(
             str(job.out),
@@ -72,6 +76,17 @@ def _write(run: Run, catalog: Catalog, record: Record, assessment: Assessment) -
         write_report(results / folder.REPORT_FILE, classifier, report)
         examples = scored.examples if scored else run.data.train
         _keep_examples(results / folder.EXAMPLES_FOLDER, classifier, examples)
+    _tidy(job, catalog)
+
+
+def _tidy(job: Job, catalog: Catalog) -> None:
+    folder.remove_work(job.out)
+    in_use = {
+        tile.digest for each in catalog.examples + catalog.accepted for tile in tiles_of(each)
+    }
+    for store in job.stores.values():
+        store.forget_others(in_use)
+    remove_old_stores(job.features_folder)
 
 
 def _write_tables(place: Path, run: Run, assessment: Assessment) -> None:

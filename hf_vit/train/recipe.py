@@ -119,6 +119,7 @@ def _config_types(architecture: str | None) -> dict[str, Any]:
         if owner.__module__.startswith("hf_vit")
         for name, hint in vars(owner).get("__annotations__", {}).items()
         if name not in ("presets", "format_version", "num_channels", "partly_new")
+        and not name.startswith("bag_")
     }
 
 

@@ -16,18 +16,23 @@ from hf_vit.console import Progress, is_first_process, quiet_libraries, reportin
 from hf_vit.data.cached import CachedPreprocessing
 from hf_vit.data.catalog import Catalog, load_catalog
 from hf_vit.data.scaling import Scaling
+from hf_vit.data.slides.bags import tiles_of
+from hf_vit.data.slides.tiling import Scale
 from hf_vit.data.summary import describe, summarize
 from hf_vit.errors import HfVitError
 from hf_vit.features.store import checked_images, save_checked_images
+from hf_vit.train.bags import train_on_bags
 from hf_vit.train.clock import Clock
 from hf_vit.train.copies import keep_copies_together
+from hf_vit.train.corrections import Corrections
 from hf_vit.train.earlier import Earlier, take_over
 from hf_vit.train.finish import finish
 from hf_vit.train.job import Job, join_processes
 from hf_vit.train.options import Options
 from hf_vit.train.recipe import resolve
-from hf_vit.train.sizing import sized
-from hf_vit.train.stages import Run, run_stages
+from hf_vit.train.sizing import sized, usual_side
+from hf_vit.train.source import NO_DATA, DataSource
+from hf_vit.train.stages import Run, learn_accepted, run_stages
 from hf_vit.train.start import Start, adapted_encoder, starting_point
 from hf_vit.train.training_set import TrainingSet
 from hf_vit.train.trial import Trial, has_detail
@@ -65,15 +70,13 @@ def finetune(
         settings: Any option of `hf-vit train`, such as `effort="fast"` or `learning_rate=1e-4`.
     """
     out = default_out(data) if out is None else Path(out).expanduser()
-    options = resolve(recipe, settings)
-    clock = Clock(options.minutes)
+    if isinstance(data, str) and data == NO_DATA:
+        raise HfVitError("DATA is empty. Name a folder, zip, table or Hub data set.")
+    resolve(recipe, settings)  # A mistyped option is told before anything else.
     with claimed(out, overwrite), quiet_libraries(), _own_random_state():
         destination = _checked_destination(push, public, out)
         with reporting(progress, cancel):
-            start = starting_point(recipe, settings, options)
-            if destination and public:
-                start.loaded.licence.check_public()
-            _train(data, out, start, clock)
+            train(data, out, recipe, settings, is_for_the_public=bool(destination) and public)
         if destination and is_first_process():
             say(f"Pushed to {destination.push(out)['model']}")
     return out
@@ -101,11 +104,27 @@ def _own_random_state() -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
-def _train(source: Any, out: Path, start: Start, clock: Clock) -> None:
+def train(
+    source: Any,
+    out: Path,
+    recipe: str | os.PathLike | None,
+    settings: dict[str, Any],
+    is_for_the_public: bool = False,
+) -> None:
+    """For a caller that has claimed `out`."""
+    options = resolve(recipe, settings)
+    clock, start = Clock(options.minutes), starting_point(recipe, settings, options)
+    if is_for_the_public:
+        start.loaded.licence.check_public()
     options = start.options
     processes, runtime = join_processes(options)
     catalog, earlier = _read_data(source, out, start)
     job = Job(options, processes, runtime, out, clock)
+    start = start._replace(loaded=replace(start.loaded, scale=_scale(start, catalog)))
+    if catalog.has_bags:
+        scaled = replace(start.loaded.preprocessing, scaling=catalog.scaling)
+        base = replace(start.loaded, preprocessing=scaled)
+        return train_on_bags(job, base, catalog, earlier, DataSource.of(source, options))
     loaded = _prepared(start, catalog, job)
     likeness = keep_copies_together(job, loaded, catalog.split("train", "validation"))
     # Drawn again, now that the near-copies are known.
@@ -120,7 +139,18 @@ def _train(source: Any, out: Path, start: Start, clock: Clock) -> None:
     )
     run = Run(job, data, earlier, loaded, likeness)
     run_stages(run)
-    finish(run, catalog)
+    learn_accepted(run, catalog.accepted)
+    finish(run, catalog, DataSource.of(source, options))
+
+
+def _scale(start: Start, catalog: Catalog) -> Scale:
+    """How much a training image shows, so that large pictures can be cut to match."""
+    if catalog.scale.tile_size:
+        return catalog.scale
+    images = [tile for example in catalog.split("train") for tile in tiles_of(example)]
+    side, before = usual_side(catalog.scaling, images), start.loaded.scale
+    is_as_before = start.continued and side == before.tile_size
+    return Scale(side, start.options.mpp or (before.mpp if is_as_before else None))
 
 
 def _prepared(start: Start, catalog: Catalog, job: Job) -> Loaded:
@@ -143,7 +173,7 @@ def _after_trial(start: Start, catalog: Catalog, data: TrainingSet, job: Job) ->
 
     def prepare(name: str) -> Loaded:
         other = adapted_encoder(load_model(name), options, is_continued=False)
-        return _prepared(Start(options, other), catalog, job)
+        return _prepared(Start(options, replace(other, scale=start.loaded.scale)), catalog, job)
 
     best = trial.attempt(start.loaded)
     if is_base_open:
@@ -154,13 +184,29 @@ def _after_trial(start: Start, catalog: Catalog, data: TrainingSet, job: Job) ->
     return best.base
 
 
+def read_catalog(source: Any, start: Start, already_checked: set[bytes]) -> Catalog:
+    """As the user keeps it, with no corrections."""
+    scaling = start.continued.preprocessing.scaling if start.continued else Scaling()
+    if isinstance(source, str) and source == NO_DATA:
+        read_as = {"labels": "taught", "groups": "none were found", "splits": "none were given"}
+        return Catalog("What was taught", [], [], [], scaling, read_as)
+    scale = start.continued.scale if start.continued else Scale()
+    return load_catalog(source, start.options, scaling, True, already_checked, scale)
+
+
+def _correct(catalog: Catalog, source: DataSource | None, out: Path, checked: set[bytes]) -> None:
+    corrections = Corrections(out)
+    unfit = corrections.apply(catalog, source.data if source else catalog.name, checked)
+    if rows := len(corrections.read()):
+        rest = f" The other {unfit:,} are of other images or labels." if unfit else ""
+        say(f"Using {rows - unfit:,} rows of {corrections.file}.{rest}")
+
+
 def _read_data(source: Any, out: Path, start: Start) -> tuple[Catalog, Earlier]:
     options: Options = start.options
-    scaling = start.continued.preprocessing.scaling if start.continued else Scaling()
     already_checked = checked_images(features_folder(out))
-    catalog = load_catalog(
-        source, options, scaling, needs_labels=True, already_checked=already_checked
-    )
+    catalog = read_catalog(source, start, already_checked)
+    _correct(catalog, DataSource.of(source, options), out, already_checked)
     catalog.require_labels(1 if start.continued else 2)
     if not catalog.split("train"):
         raise HfVitError(
@@ -169,7 +215,9 @@ def _read_data(source: Any, out: Path, start: Start) -> tuple[Catalog, Earlier]:
         )
     earlier = Earlier()
     if start.continued:
-        earlier = take_over(start.continued, catalog, options.keep_classes)
+        # A head for bags and a head for images have nothing to teach each other.
+        has_bags = catalog.has_bags or start.continued.model.config.bag_pooling
+        earlier = take_over(start.continued, catalog, options.keep_classes and not has_bags)
         catalog.require_labels(1 if earlier.head else 2)
         if earlier.head and "probe" not in options.stages:
             raise HfVitError(

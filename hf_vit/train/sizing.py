@@ -10,6 +10,7 @@ from hf_vit.data.catalog import Catalog
 from hf_vit.data.examples import Example
 from hf_vit.data.images import decoding
 from hf_vit.data.parallel import map_ahead
+from hf_vit.data.scaling import Scaling
 from hf_vit.errors import HfVitError
 from hf_vit.features.embedder import Embedder
 from hf_vit.features.runtime import Runtime
@@ -37,11 +38,11 @@ def _spread(examples: list[Example], count: int) -> list[Example]:
     return sorted(examples, key=lambda example: example.digest)[:count]
 
 
-def usual_side(base: Loaded, examples: list[Example]) -> int:
+def usual_side(scaling: Scaling, examples: list[Example]) -> int:
     """The median of the images' longer sides."""
 
     def longer_side(example: Example) -> int:
-        with decoding(example.source, base.preprocessing.scaling, min_side=1) as decoded:
+        with decoding(example.source, scaling, min_side=1) as decoded:
             return max(decoded.full_size)
 
     return statistics.median_high(map_ahead(longer_side, _spread(examples, IMAGES_MEASURED)))
@@ -88,7 +89,7 @@ def sized(start: Start, catalog: Catalog, job: Job) -> Loaded:
     is_few = has_few_images(len(train), len(catalog.classes("train")))
     if may_shrink and will_tune and not is_few and catalog.split("validation"):
         # Enlarging adds no detail, and tuning learns more from more steps on small pictures.
-        base = _resized(base, usual_side(base, train))
+        base = _resized(base, usual_side(base.preprocessing.scaling, train))
     if options.minutes is not None:
         job.clock.images = len(examples)
         side, job.clock.seconds_an_image = job.on_first(

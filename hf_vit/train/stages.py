@@ -7,15 +7,18 @@ import numpy as np
 import torch
 
 from hf_vit.console import say
+from hf_vit.data.examples import Example
 from hf_vit.data.names import some
 from hf_vit.data.splits import unit_numbers
 from hf_vit.errors import Diverged
+from hf_vit.heads.accepted import with_accepted
 from hf_vit.heads.calibration import fit_temperature
 from hf_vit.heads.cross_fitting import cross_fitted
 from hf_vit.heads.linear_probe import Head
 from hf_vit.heads.selection import blocks_of
 from hf_vit.train.copies import Likeness
 from hf_vit.train.earlier import Earlier
+from hf_vit.train.features import features_of
 from hf_vit.train.job import Job
 from hf_vit.train.options import SHORTENING_FIELDS
 from hf_vit.train.probe import Probed, fit_probe, refit_head
@@ -172,6 +175,25 @@ def keep_better(run: Run) -> None:
             f"Tuning did not lower the validation loss ({before:.3f} to {after:.3f}): "
             "keeping the head."
         )
+
+
+def learn_accepted(run: Run, accepted: list[Example]) -> None:
+    """After the last stage: the head learns from the suggestions that were accepted in bulk."""
+    result, data, job = run.result, run.data, run.job
+    accepted = list(filter(data.knows, accepted))
+    if not accepted:
+        return
+    examples, model = result.learnt_from + accepted, result.model
+    features = features_of(job, model.encoder, run.base.preprocessing, examples)
+
+    def fit() -> Head:
+        assert features is not None
+        head = Head(model.head.weight.detach(), model.head.bias.detach())
+        read_out, is_partial = features.read_out(model.config.read_out), bool(run.earlier.head)
+        return with_accepted(head, read_out, data.targets(examples), job.runtime.device, is_partial)
+
+    result.model, result.accepted = data.classifier(model.encoder, job.on_first(fit)), accepted
+    result.facts["suggestions_accepted"] = len(accepted)
 
 
 STAGES: dict[str, Callable[[Run], None]] = {

@@ -78,7 +78,7 @@ def adapted_encoder(base: Loaded, options: Options, is_continued: bool) -> Loade
         )
     changes = {name: options.config[name] for name in FREE_FIELDS & options.config.keys()}
     # Our head replaces whatever pooled the tokens before.
-    config = reconfigured(base.model.config, **changes, tanh_pooler=False)
+    config = reconfigured(base.model.config, **changes, tanh_pooler=False, bag_pooling=None)
     tensors = {k: v for k, v in base.encoder.state_dict().items() if not k.startswith("pooler.")}
     encoder = assemble(config, tensors)
     side = options.image_size

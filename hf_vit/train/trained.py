@@ -27,3 +27,4 @@ class Trained:
     facts: dict[str, Any]  # for the card
     tuned_on: list[Example] = field(default_factory=list)  # what the encoder itself learnt from
     curves: list[dict[str, Any]] = field(default_factory=list)
+    accepted: list[Example] = field(default_factory=list)  # what only the last fit learnt from

@@ -100,7 +100,8 @@ class Trial:
 
 def has_detail(base: Loaded, data: TrainingSet) -> bool:
     """Whether the images have the pixels to fill larger pictures."""
-    return usual_side(base, data.train) >= ENLARGEMENT * min(base.preprocessing.size)
+    side = usual_side(base.preprocessing.scaling, data.train)
+    return side >= ENLARGEMENT * min(base.preprocessing.size)
 
 
 def _is_at_hand(name: str) -> bool:

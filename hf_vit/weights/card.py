@@ -57,16 +57,23 @@ def model_card(loaded: Loaded, metrics: dict[str, Any] | None) -> str:
         f'run = pipeline("{task}", model="{MODEL_PLACEHOLDER}", trust_remote_code=True)\n'
         'print(run("photo.jpg"))\n```',
     ]
+    if config.bag_pooling:
+        parts[-1] = _bag_snippet(config)
+    if loaded.scale.mpp:
+        parts.append(
+            f"It learnt from tiles of {loaded.scale.tile_size} px at {loaded.scale.mpp:g} microns "
+            "per pixel. It is for research, and is no medical device."
+        )
     if classifies:
         labels = [as_text(label) for label in config.id2label.values()]
         more = f", and {len(labels) - LABELS_SHOWN} more" if len(labels) > LABELS_SHOWN else ""
         parts += ["## Classes", "; ".join(labels[:LABELS_SHOWN]) + more]
     if scores:
-        low, high = metrics["accuracy_interval"]
+        (low, high), unit = metrics["accuracy_interval"], metrics.get("unit", "images")
         parts += [
             "## Results",
-            f"On {metrics['images']:,} images ({metrics['evaluated_on']}). The 95% interval of "
-            f"the accuracy is {low:.3f} to {high:.3f}.",
+            f"On {metrics['images']:,} {unit} ({metrics['evaluated_on']}). "
+            f"The 95% interval of the accuracy is {low:.3f} to {high:.3f}.",
             _table("Metric", {METRIC_NAMES[key]: f"{value:.4f}" for key, value in scores.items()}),
         ]
         parts += [_overlap(metrics["across_splits"])] if "across_splits" in metrics else []
@@ -78,6 +85,24 @@ def model_card(loaded: Loaded, metrics: dict[str, Any] | None) -> str:
         shown = f"[{as_text(name)}]({address})" if address else as_text(name)
         parts += ["## Licence", f"The base model's licence applies: {shown}."]
     return "\n\n".join(parts) + "\n"
+
+
+def _bag_snippet(config: Any) -> str:
+    pooled = "logits.amax(0)"
+    if config.bag_pooling != "max":
+        pooled = "((logits * model.config.bag_sharpness).softmax(0) * logits).sum(0)"
+    activated = "sigmoid()" if config.problem_type.startswith("multi") else "softmax(0)"
+    return (
+        "It gives one answer for all the tiles of a slide or a patient. `hf-vit predict` cuts and "
+        "pools them. With transformers alone, for a list of PIL images called `tiles`:\n\n"
+        "```python\n"
+        "from transformers import AutoImageProcessor, AutoModelForImageClassification\n\n"
+        f'name = "{MODEL_PLACEHOLDER}"\n'
+        "processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=True)\n"
+        "model = AutoModelForImageClassification.from_pretrained(name, trust_remote_code=True)\n"
+        'logits = model(**processor(tiles, return_tensors="pt")).logits.detach()\n'
+        f"probabilities = {pooled}.{activated}\n```"
+    )
 
 
 def _overlap(overlap: dict[str, Any]) -> str:

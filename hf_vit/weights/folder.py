@@ -27,7 +27,7 @@ from hf_vit.weights.load import OPTIMIZED_FILES, PROCESSOR_FILE, STATISTICS_FILE
 MANIFEST, LOCK = ".hf-vit.json", ".lock"
 CARD_FILE, CONFIG_FILE, METRICS_FILE = "README.md", "config.json", "metrics.json"
 ONNX_FILE, LABELS_FILE = "model.onnx", "labels.json"
-REPORT_FILE, DATA_FILE = "report.html", "data.json"
+REPORT_FILE, DATA_FILE, SOURCE_FILE = "report.html", "data.json", "source.json"
 PREDICTIONS_FILE, SUSPECTS_FILE, GROUPS_FILE = "predictions.csv", "suspects.csv", "groups.csv"
 EXAMPLES_FOLDER, DEMO_EXAMPLES = "examples", 5
 # Everything that a model folder may hold besides the model's code.
@@ -42,7 +42,7 @@ MODEL_FILES = (
 )
 _CODE = tuple(file.name for file in Path(models.__file__).parent.glob("[a-z]*.py"))
 _EDITABLE = (".md", ".py", ".json", ".csv")
-_SINCE_MANIFESTS = (DATA_FILE, PREDICTIONS_FILE, SUSPECTS_FILE, GROUPS_FILE)
+_SINCE_MANIFESTS = (DATA_FILE, SOURCE_FILE, PREDICTIONS_FILE, SUSPECTS_FILE, GROUPS_FILE)
 
 
 class Contents(NamedTuple):
@@ -71,6 +71,7 @@ RUN = Contents(
     (
         REPORT_FILE,
         DATA_FILE,
+        SOURCE_FILE,
         PREDICTIONS_FILE,
         SUSPECTS_FILE,
         GROUPS_FILE,

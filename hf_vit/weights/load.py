@@ -24,6 +24,7 @@ from torch import Tensor
 
 from hf_vit.data.names import is_hub_id
 from hf_vit.data.preprocess import Preprocessing
+from hf_vit.data.slides.tiling import Scale
 from hf_vit.errors import HfVitError
 from hf_vit.models import ARCHITECTURES
 from hf_vit.models.base import Encoder, ImageClassifier
@@ -56,6 +57,7 @@ class Loaded:
     licence: Licence = field(default_factory=Licence)
     folder: Path | None = None
     is_ours: bool = False  # whether the folder is in our format
+    scale: Scale = field(default_factory=Scale)
 
     @property
     def encoder(self) -> Encoder:
@@ -193,10 +195,10 @@ def _read(folder: Path) -> Loaded:
         tensors = {name.removeprefix("encoder."): tensor for name, tensor in tensors.items()}
     else:
         config, tensors, preprocessing = sources.convert(saved, _tensors(folder))
-    preprocessing = preprocessing or Preprocessing.from_processor(
-        read_json(folder / PROCESSOR_FILE)
-    )
-    return Loaded(assemble(config, tensors), preprocessing, folder=folder, is_ours=bool(ours))
+    processor = {} if preprocessing else read_json(folder / PROCESSOR_FILE)
+    preprocessing = preprocessing or Preprocessing.from_processor(processor)
+    model, scale = assemble(config, tensors), Scale.from_saved(processor)
+    return Loaded(model, preprocessing, folder=folder, is_ours=bool(ours), scale=scale)
 
 
 def identity(model: ImageClassifier) -> str:

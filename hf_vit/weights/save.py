@@ -41,7 +41,8 @@ def write_model(loaded: Loaded, folder: Path) -> None:
     # safetensors makes its file private to the user, unlike the rest of the folder.
     shutil.copymode(folder / CONFIG_FILE, folder / "model.safetensors")
     with_code = {"auto_map": {"AutoImageProcessor": "processor.ViTImageProcessor"}}
-    write_json(folder / PROCESSOR_FILE, loaded.preprocessing.to_processor() | with_code)
+    processor = loaded.preprocessing.to_processor() | loaded.scale.to_saved()
+    write_json(folder / PROCESSOR_FILE, processor | with_code)
     describe_model(loaded, folder, None)
 
 

@@ -5,6 +5,7 @@ from importlib.metadata import requires, version
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1]
+OWNERS_APP = PACKAGE / "demo/teach"
 SHIPPED = (".py", ".yaml", ".html", ".css", ".js")
 
 APP = '''"""A Hugging Face Space for the models that are listed here."""
@@ -48,5 +49,5 @@ def space_files(models: list[str]) -> dict[str, bytes]:
     return {name: text.encode() for name, text in texts.items()} | {
         file.relative_to(PACKAGE.parent).as_posix(): file.read_bytes()
         for file in sorted(PACKAGE.rglob("*"))
-        if file.suffix in SHIPPED
+        if file.suffix in SHIPPED and not file.is_relative_to(OWNERS_APP)
     }

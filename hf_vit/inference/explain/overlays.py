@@ -39,6 +39,11 @@ _HEAT_PALETTE = np.stack(
 ).astype(np.uint8)
 
 
+def heat_colours(levels: np.ndarray) -> list[str]:
+    """For levels from 0 to 1."""
+    return ["#" + bytes(each).hex() for each in _HEAT_PALETTE[(levels * 255).astype(int)]]
+
+
 def heat_layer(levels: np.ndarray, seen: tuple[slice, slice]) -> Image.Image:
     """Levels from 0 to 1 in colour, with grey hatching outside `seen`."""
     colours = Image.fromarray((levels[seen] * 255).astype(np.uint8))

@@ -1,0 +1,1 @@
+"""`hf-vit teach`: the owner's app. It shows their images, so it never leaves their machine."""

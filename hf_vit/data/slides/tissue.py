@@ -19,10 +19,10 @@ LEAST_SHARE_OF_GLASS = 0.01
 LEAST_STAIN = 10
 # Scanners fill what they did not scan with black, or with pure white.
 BRIGHTEST_BLACK, PURE_WHITE = 12, 253
-# How much neighbouring pixels differ, as a share of the light absorbed. Tiles of lung, lymph node and
-# colon have from 0.04 to 0.4, however pale, and drawn ink has about 0.01.
+# How much neighbouring pixels differ, as a share of the light absorbed. Tiles of lung, lymph node
+# and colon have from 0.04 to 0.4, however pale. Ink and shadows have next to none.
 LEAST_DETAIL = 0.03
-SPOTS, SPOT_SIDE = 7, 32
+SPOTS, SPOT_SIDE, CLEAR_OF_THE_RIM = 7, 32, 3
 # As shares of a tile's side: the gaps that count as tissue, such as glands and air spaces, and the
 # side of the smallest patch that matters.
 WIDEST_GAP, SMALLEST_PATCH = 0.6, 0.4
@@ -67,7 +67,7 @@ def find_tissue(
         if isinstance(picture, Slide) or 2 * is_pink_or_purple.sum() > is_there.sum():
             # Colour only parts a mark from the tissue that it touches. Detail tells which is which.
             is_grey = most - least <= most // 8
-            is_blue_or_green = red > green + 2 * LEAST_STAIN
+            is_blue_or_green = red > green
             is_red = (blue > green - green // 8) & (red < green // 2)
             marks = _Marks(picture, glass, downsample, side, tile_downsample)
             for suspect in (is_grey, is_blue_or_green, is_red, is_there):
@@ -104,8 +104,8 @@ class _Marks:
         return ndimage.maximum_filter(marks, 3) if marks.any() else marks
 
     def _detail(self, patch: np.ndarray, top: int, left: int) -> float:
-        inner = ndimage.minimum_filter(patch, 3, mode="constant")
-        places = np.flatnonzero(inner if inner.any() else patch)
+        depth = ndimage.distance_transform_cdt(np.pad(patch, 1))[1:-1, 1:-1]
+        places = np.flatnonzero(depth >= min(depth.max(), CLEAR_OF_THE_RIM))
         spots = places[np.linspace(0, len(places) - 1, SPOTS + 2)[1:-1].astype(int)]
         details, reach = [], round(SPOT_SIDE * self.finest / 2)
         for row, column in zip(*np.unravel_index(spots, patch.shape), strict=True):

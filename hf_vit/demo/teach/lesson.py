@@ -112,7 +112,7 @@ class Lesson:
         taken = {*labelled, *(c.digest for c in changes if c.action == corrections.REMOVED)}
         # Labelling the user's test images would be training on them.
         taken |= {each.digest for each in catalog.unlabelled if each.split != "train"}
-        offered = copies + self._loose + catalog.unlabelled
+        offered = copies + self._loose + catalog.unlabelled  # A later one gives the name.
         unlabelled = {each.digest: each for each in offered if each.digest not in taken}
         return State(changes, catalog, labelled, unlabelled)
 

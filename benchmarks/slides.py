@@ -77,7 +77,8 @@ def lung_model(scratch: Path) -> Path:
 def shares(scratch: Path) -> None:
     classifier, table = Classifier.from_pretrained(lung_model(scratch)), table_of("lung")
     unseen = table[table.split == "test"]
-    header(["Mosaic", "Tiles", "Blank ones classified", "Largest error in a share", "Unknown"])
+    errors = ["Points off the answers on the tiles' own files", "off their labels"]
+    header(["Mosaic", "Tiles", "Blank ones classified", *errors, "Unknown"])
     for name, weights in (("even", (1, 1, 1)), ("mostly normal", (1, 6, 1)), ("tumour", (3, 0, 1))):
         weight_of = dict(zip(sorted(set(unseen.label)), weights, strict=True))
         chosen = unseen.sample(
@@ -87,10 +88,13 @@ def shares(scratch: Path) -> None:
         tiles = dict(zip(places, chosen.file, strict=True))
         tiled = classify_tiles(classifier, save_mosaic(scratch / f"{name}.tif", tiles, 4032, 3584))
         blank = sum((top // SIDE, left // SIDE) not in tiles for left, top, _, _ in tiled.boxes)
-        found, true = tiled.shares(), Counter(chosen.label)
-        unknown = found.get("unknown to the model", 0)
-        error = max(abs(found.get(n, 0) / (1 - unknown) - true[n] / len(chosen)) for n in weight_of)
-        row(name, len(tiled.boxes), blank, f"{100 * error:.1f} points", f"{unknown:.1%}")
+        found, said = tiled.shares(), classifier.answers(list(chosen.file))
+        unknown, errors = found.get("unknown to the model", 0), []
+        for labels in ([each.label for each in said if each.verdict != "unknown"], chosen.label):
+            counts = Counter(labels)
+            gaps = (found.get(n, 0) / (1 - unknown) - counts[n] / len(labels) for n in weight_of)
+            errors.append(f"{100 * max(map(abs, gaps)):.1f}")
+        row(name, len(tiled.boxes), blank, *errors, f"{unknown:.1%}")
 
 
 def lazyslide_seconds(slide: Path, classifier: Classifier) -> tuple[int, float]:

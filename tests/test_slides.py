@@ -115,6 +115,14 @@ def test_blank_tiles_of_a_flat_image_are_background(cli, model, tmp_path):
     assert len(cli(*command, "--keep-blank").json["predictions"]) == 16**2
 
 
+def test_a_blank_tile_amid_tissue_is_not_classified(tmp_path):
+    image = mosaic(["purple"] * 18).resize((SIZE * 7 // 2,) * 2)
+    image.paste("white", (3 * 224, 3 * 224, 4 * 224, 4 * 224))
+    shifted = image.crop((3, 3, *image.size))
+    tiling = tiling_of(save_slide(tmp_path / "a.tif", shifted, compression="jpeg"), 224)
+    assert len(tiling.boxes) == 17 and [672, 672] not in tiling.boxes[:, :2].tolist()
+
+
 @pytest.mark.parametrize("ground", ["white", (232, 228, 236), (205, 205, 200)])
 @pytest.mark.parametrize("strength", [1, 0.25])
 def test_pale_stain_is_found_and_pens_and_borders_are_not(ground, strength, tmp_path):

@@ -17,7 +17,7 @@ SMALLEST_TILE, LARGEST_TILE = 8, 12_000
 SAME_SCALE = 0.03
 OVERVIEW_PIXELS_A_TILE, MAX_OVERVIEW_PIXELS = 16, 20_000_000
 # Of a tile. The second keeps out specks of dust, with the gaps between them.
-LEAST_TISSUE, LEAST_STAINED = 0.25, 0.1
+LEAST_TISSUE, LEAST_STAINED, RIM = 0.25, 0.1, 1 / 8
 
 
 class Scale(NamedTuple):
@@ -128,7 +128,9 @@ def cut(
     (boxes, own), summed = _grid(picture.size, side), _summed(tissue)
     areas = _shares(summed, own, downsample) * (own[:, 2:] - own[:, :2]).prod(1)
     kept = (_shares(summed, boxes, downsample) >= LEAST_TISSUE) & (areas > 0)
-    kept &= _shares(_summed(stained), boxes, downsample) >= LEAST_STAINED
+    # In an overview, stain bleeds into the rim of a blank neighbour.
+    inner = boxes + np.array([1, 1, -1, -1]) * min(side, *picture.size) * RIM
+    kept &= _shares(_summed(stained), inner, downsample) >= LEAST_STAINED
     if not kept.any():
         raise UnreadableImage(picture.name, "has no tissue: every tile is blank")
     refuse_above(limit, int(kept.sum()))

@@ -30,6 +30,12 @@ from sklearn.preprocessing import StandardScaler
 from hf_vit import Classifier, classify_tiles, finetune
 
 SIDE, MPP = 224, 0.5
+# A process starts with its parent's peak memory, so a small one stands between.
+PEAK_OF = """
+import resource, subprocess, sys
+subprocess.run([sys.executable, *sys.argv[1:]], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss >> 10)
+"""
 BAGS, TILES_A_BAG, TUMOUR_TILES = 100, 100, 10
 
 
@@ -145,10 +151,9 @@ def speed(scratch: Path) -> None:
     quick = finetune(scratch / "l.csv", scratch / "quick", effort="fast", mpp=MPP, image_size=56)
     tenth = {(80 + y, 120 + x): files[(113 * y + x) % 900] for y, x in np.ndindex(85, 113)}
     large = save_mosaic(scratch / "large.tif", tenth, 80_000, 60_000)
-    _, seconds, peak = whole_process(
-        "-m", "hf_vit", "predict", quick, large, "--out", scratch / "t.csv"
-    )
-    print(f"\n80,000 × 60,000 with {len(tenth):,} tiles: {seconds:.0f} s, {peak:,.0f} MB at most.")
+    command = ["-m", "hf_vit", "predict", quick, large, "--out", scratch / "t.csv"]
+    peak, seconds, _ = whole_process("-c", PEAK_OF, *command)
+    print(f"\n80,000 × 60,000 with {len(tenth):,} tiles: {seconds:.0f} s, {peak} MB at most.")
 
 
 def bags(scratch: Path) -> None:

@@ -56,7 +56,7 @@ def test_retraining_keeps_edits_and_other_files(has_manifest, train, model, tmp_
     if not has_manifest:  # as in format version 1
         for manifest in tmp_path.glob(f"*/{folder.MANIFEST}"):
             manifest.unlink()
-        for newer in ("data.json", "predictions.csv", "suspects.csv"):
+        for newer in ("data.json", "predictions.csv", "source.json", "suspects.csv"):
             (tmp_path / "m.run" / newer).unlink()
     mine = write_files(tmp_path, ["m.run/examples/mine.png", ("m/notes.txt", "notes")])
     card = (model / "README.md").read_text()
@@ -213,7 +213,7 @@ def test_weights_that_are_not_finite_give_no_answer(cli, model, colours):
 
 
 def test_no_memory_is_one_line(cli, trained, colours, monkeypatch):
-    monkeypatch.setattr(Classifier, "_forward", lambda *_: bytearray(2**60))
+    monkeypatch.setattr(Classifier, "forward", lambda *_: bytearray(2**60))
     assert "Out of memory" in cli("predict", trained, colours).err
 
 

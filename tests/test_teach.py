@@ -92,6 +92,15 @@ def test_a_correction_raises_the_accuracy_and_can_be_undone(model, photos):
     assert contents(photos) == before
 
 
+def test_leaving_out_mistakes_is_told_beside_the_figure(model, photos):
+    told = "1 images left out. If those count as mistakes, the accuracy is 97.3%."
+    with teaching(model) as client:
+        label(client, {digest(photos / "blue/stray.png"): None})
+        assert told in client.get("/summary").json()["accuracy"]["review"]
+        assert told in client.post("/save").json()["text"]
+    assert told in (model / "README.md").read_text()
+
+
 def test_later_runs_use_the_table_until_the_data_says_otherwise(model, photos, tiny):
     def retrained():
         finetune(photos, model, model=tiny["vit"], effort="fast", image_size=32, overwrite=True)

@@ -44,7 +44,7 @@ def test_every_effort_learns(architecture, effort, device, tiny, colours, tmp_pa
         == "green"
     )
     kept = {each.name for each in (tmp_path / "m.run").glob("[!.]*")}
-    tables = {"data.json", "predictions.csv", "suspects.csv", "trained.json"}
+    tables = {"data.json", "predictions.csv", "source.json", "suspects.csv", "trained.json"}
     assert kept == {"examples", "features", "report.html", *tables}
     if effort != "balanced":
         learnt = {name for name, _ in load_model(out).encoder.named_parameters("encoder")}

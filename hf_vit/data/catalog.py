@@ -44,6 +44,7 @@ class Catalog:
     # and the digests of all that it has kept out of those.
     accepted: list[Example] = field(default_factory=list)
     withdrawn: set[bytes] = field(default_factory=set)
+    reviewed: list[Example] = field(default_factory=list)  # relabelled there, or left out
     scale: Scale = field(default_factory=Scale)  # of the tiles, if slides were cut
 
     def split(self, *names: str) -> list[Example]:

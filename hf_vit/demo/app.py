@@ -40,6 +40,7 @@ SET_OPACITY = "value => { document.body.style.setProperty('--heat-opacity', valu
 SHOW_RESULTS = """picked => {
     if (picked.length && innerWidth < 640) document.getElementById('results').scrollIntoView()
 }"""
+SHOW_TILE = "() => document.getElementById('tile').scrollIntoView({ block: 'nearest' })"
 
 Changes = dict[Any, Any]  # components, and their new values
 
@@ -139,7 +140,11 @@ class Page:
         )
         with gr.Row():
             target = gr.Dropdown(
-                self._class_choices(None), value=PREDICTED, label="Evidence for", elem_id="target"
+                self._class_choices(None),
+                value=PREDICTED,
+                label="Evidence for",
+                min_width=220,
+                elem_id="target",
             )
             choices = [("Evidence", "evidence"), ("Attention rollout", "rollout")]
             method = gr.Radio(choices, value="evidence", label="Overlay")
@@ -263,11 +268,10 @@ class Page:
         self._follow(run, [files, self.model], blank, start)
 
     def _large_image(self) -> None:
-        with gr.Row(equal_height=True):
-            side = gr.Number(
-                0, label="Tile side, in pixels", info="0 matches the training images", precision=0
-            )
-            start = gr.Button("Map the image", variant="primary")
+        side = gr.Number(
+            0, label="Tile side, in pixels", info="0 matches the training images", precision=0
+        )
+        start = gr.Button("Map the image", variant="primary")
         hint = views.note(
             "For a whole slide, a region of one, or an aerial photo. Each tile that is not blank "
             "is classified on its own."
@@ -318,7 +322,8 @@ class Page:
             mapped: None,
         }
         self._follow(run, [self.image, self.model, side], blank, start)
-        view.select(plain_errors(show_tile), mapped, detail, **PRIVATE, **QUEUE)
+        shown = view.select(plain_errors(show_tile), mapped, detail, **PRIVATE, **QUEUE)
+        shown.then(None, js=SHOW_TILE, **PRIVATE)
 
 
 def _shown_on(bar: gr.Progress, unit: str) -> Callable[..., Any]:

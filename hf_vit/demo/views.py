@@ -92,7 +92,7 @@ def batch_summary(model: str, result: BatchResult) -> str:
     if not result.skipped:
         return note(text)
     faults = "".join(f"<li>{escape(file)}: {escape(why)}</li>" for file, why in result.skipped)
-    heading = note(f"Skipped {len(result.skipped):,} files:", is_error=True)
+    heading = note(f"Skipped {len(result.skipped):,}:", is_error=True)
     return f'{note(text)}{heading}<ul class="skipped">{faults}</ul>'
 
 

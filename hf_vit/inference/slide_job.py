@@ -152,6 +152,7 @@ class SlideJob:
         """Once the table is written. Returns where the rest is."""
         classifier = self.inputs.classifier
         names = [] if classifier.pooling else distinct_names([*classifier.labels, UNKNOWN_TISSUE])
+        names = names if classifier.gives_verdicts else names[:-1]
         rows = (
             [each[name] for name in SUMMARY_COLUMNS] + [each["shares"].get(n, 0) for n in names]
             for each in self.summaries

@@ -18,7 +18,9 @@ from hf_vit.data.files import File, Skipped
 from hf_vit.data.names import class_key, fold
 from hf_vit.data.reader.tables import read_text, text_rows
 from hf_vit.errors import HfVitError
+from hf_vit.heads.task import Task
 from hf_vit.inference.output import from_text, new_text_file, write_csv
+from hf_vit.reports.scoring import Scored
 from hf_vit.weights.drafts import draft_file
 from hf_vit.weights.folder import run_folder
 
@@ -42,6 +44,24 @@ class Change(NamedTuple):
     label: str
     digest: bytes
     data: str  # the data that was open
+
+
+def effect_of_review(catalog: Catalog, scored: Scored, task: Task) -> str | None:
+    """Review looks at a model's mistakes alone, so whatever it changes flatters that model."""
+    kept, own = set(map(id, catalog.examples)), set(map(id, scored.examples))
+    is_test = scored.examples[0].split == "test"
+    gone = [each for each in catalog.reviewed if id(each) not in kept]
+    left_out = sum((each.split == "test") == is_test for each in gone)
+    changed = own & set(map(id, catalog.reviewed))
+    if not (changed or left_out):
+        return None
+    right = task.is_right(scored.probabilities, scored.truth)
+    unchanged = [id(each) not in changed for each in scored.examples]
+    least = right[unchanged].sum() / (len(right) + left_out)
+    return (
+        f"In review, {len(changed):,} scored labels were changed and {left_out:,} images left out. "
+        f"If those count as mistakes, the accuracy is {least:.1%}."
+    )
 
 
 def label_text(labels: Labels | None) -> str:
@@ -161,6 +181,7 @@ class _Edit:
         for example in catalog.examples + self.unlabelled:
             self.by_digest[example.digest].append(example)
         self.accepted, self.removed = set[int](), set[int]()  # by `id`
+        self.first_labels: dict[int, Labels] = {}  # of the images that were corrected
 
     def _labels(self, text: str) -> Labels:
         names = [text] if class_key(text) in self.spelling else text.split(";")
@@ -176,6 +197,8 @@ class _Edit:
             return True
         for example in examples:
             if example.labels == was:
+                if was is not None:
+                    self.first_labels.setdefault(id(example), was)
                 example.labels = labels
                 if change.action == ACCEPTED:
                     self.accepted.add(id(example))
@@ -188,6 +211,8 @@ class _Edit:
         kept = [each for each in labelled if id(each) not in self.removed]
         catalog.examples = [each for each in kept if id(each) not in self.accepted]
         catalog.accepted = [each for each in kept if id(each) in self.accepted]
+        changed = [e for e in kept if self.first_labels.get(id(e), e.labels) != e.labels]
+        catalog.reviewed = changed + removed
         catalog.unlabelled = [each for each in catalog.unlabelled if each.labels is None]
         newly_labelled = {each.source.name for each in self.unlabelled if each.labels is not None}
         catalog.skipped = [each for each in catalog.skipped if each.file not in newly_labelled]

@@ -15,7 +15,7 @@ from hf_vit.reports import tables
 from hf_vit.reports.groups import group_results
 from hf_vit.reports.html import Report, write_report
 from hf_vit.train.assessment import Assessment, UserSplit, assess, images_assessed
-from hf_vit.train.corrections import Corrections
+from hf_vit.train.corrections import Corrections, effect_of_review
 from hf_vit.train.features import features_of
 from hf_vit.train.job import Job
 from hf_vit.train.source import DataSource
@@ -42,6 +42,11 @@ def finish(run: Run, catalog: Catalog, source: DataSource | None) -> None:
     if features is None:
         return
     assessment = assess(run, user_split, features)
+    if assessment.scored and (
+        effect := effect_of_review(catalog, assessment.scored, run.data.task)
+    ):
+        assessment.metrics["review"] = effect
+        assessment.metrics["warnings"].append(effect)
     del features  # Windows cannot replace a file that is still mapped.
     write_results(run, catalog, source, record, assessment)
 

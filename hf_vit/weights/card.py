@@ -77,6 +77,7 @@ def model_card(loaded: Loaded, metrics: dict[str, Any] | None) -> str:
             _table("Metric", {METRIC_NAMES[key]: f"{value:.4f}" for key, value in scores.items()}),
         ]
         parts += [_overlap(metrics["across_splits"])] if "across_splits" in metrics else []
+        parts += [metrics["review"]] if "review" in metrics else []
     if training := metrics.get("training"):
         rows = {key.replace("_", " ").capitalize(): as_text(v) for key, v in training.items()}
         parts += ["## Training", _table("Setting", rows)]

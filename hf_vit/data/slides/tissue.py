@@ -4,6 +4,7 @@ Nothing here rests on a threshold between the picture's own two halves, as Otsu'
 fails when stain is pale beside a pen mark, or when the picture is all tissue or all glass.
 """
 
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -15,8 +16,10 @@ from hf_vit.data.slides.reading import LargePicture, Slide
 # In levels of 255. Glass is at least this bright, this near to grey, and this even within a cell.
 DIMMEST_GLASS, GLASS_TINT, GLASS_UNEVENNESS, CELL = 170, 25, 6, 8
 LEAST_SHARE_OF_GLASS = 0.01
-# Uneven light and JPEG's ringing take up to this much from glass.
-LEAST_STAIN = 10
+# Uneven light takes up to this much from glass. Near an edge, JPEG's ringing takes a share of it.
+LEAST_STAIN, RINGING_REACH, RINGING_DIVISOR = 7, 9, 12
+# A paler mark within tissue is only a tinted gap.
+PALEST_INK = 80
 # Scanners fill what they did not scan with black, or with pure white.
 BRIGHTEST_BLACK, PURE_WHITE = 12, 253
 # How much neighbouring pixels differ, as a share of the light absorbed. Tiles of lung, lymph node
@@ -56,13 +59,15 @@ def find_tissue(
     """For tiles of `side` that are read at `tile_downsample`."""
     pixels = np.asarray(overview)
     glass = glass_colour(pixels)
-    colours = [pixels[..., channel].astype(np.int16) for channel in range(3)]
-    is_there = np.maximum.reduce(colours) > BRIGHTEST_BLACK
-    is_mark = np.zeros_like(is_there)
+    colours = [pixels[..., channel] for channel in range(3)]
+    is_there = reduce(np.maximum, colours) > BRIGHTEST_BLACK
+    is_mark, is_ink = np.zeros_like(is_there), np.zeros_like(is_there)
     if glass is not None:
         red, green, blue = absorbed = [g - own for g, own in zip(glass, colours, strict=True)]
-        most, least = np.maximum.reduce(absorbed), np.minimum.reduce(absorbed)
-        is_there &= most > LEAST_STAIN
+        most, least = reduce(np.maximum, absorbed), reduce(np.minimum, absorbed)
+        darkness = (red + 2 * green + blue) // 4  # JPEG keeps this far better than it keeps colour.
+        ringing = ndimage.maximum_filter(darkness, RINGING_REACH) // RINGING_DIVISOR
+        is_there &= darkness > np.maximum(LEAST_STAIN, ringing)
         is_pink_or_purple = is_there & (green == most) & (most - least > most // 8)
         if isinstance(picture, Slide) or 2 * is_pink_or_purple.sum() > is_there.sum():
             # Colour only parts a mark from the tissue that it touches. Detail tells which is which.
@@ -72,8 +77,9 @@ def find_tissue(
             marks = _Marks(picture, glass, downsample, side, tile_downsample)
             for suspect in (is_grey, is_blue_or_green, is_red, is_there):
                 is_mark |= marks.among(is_there & suspect & ~is_mark)
+            is_ink = is_mark & (darkness > PALEST_INK)
     stained = is_there & ~is_mark
-    return Tissue(stained, _closed(stained, round(WIDEST_GAP * side / downsample)) & ~is_mark)
+    return Tissue(stained, _closed(stained, round(WIDEST_GAP * side / downsample)) & ~is_ink)
 
 
 def _closed(mask: np.ndarray, gap: int) -> np.ndarray:

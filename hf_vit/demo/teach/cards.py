@@ -23,7 +23,7 @@ from hf_vit.inference.classifier import Classifier, likeliest
 from hf_vit.reports import audit
 from hf_vit.reports.intervals import share_interval
 from hf_vit.reports.tables import read_suspects
-from hf_vit.train.corrections import label_text
+from hf_vit.train.corrections import effect_of_review, label_text
 from hf_vit.train.features import features_of
 from hf_vit.weights.folder import SUSPECTS_FILE, run_folder
 
@@ -42,7 +42,9 @@ class Cards:
         return copy.deepcopy(self.lesson.base.encoder)
 
     def summary(self) -> dict[str, Any]:
-        fit, state = self.lesson.fit(), self.lesson.state
+        with self.lesson.computing:
+            fit, state = self.lesson.fit(), self.lesson.fitted_state
+        assert state is not None
         counts = Counter(label for each in state.labelled.values() for label in each.labels or ())
         accuracy = None
         if fit and (scored := fit.scored):
@@ -52,6 +54,7 @@ class Cards:
                 "interval": share_interval(right, scored.units),
                 "images": len(right),
                 "evaluated_on": scored.evaluated_on,
+                "review": effect_of_review(state.catalog, scored, fit.data.task),
             }
         return {
             "model": self.lesson.out.absolute().name,

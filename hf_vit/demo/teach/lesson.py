@@ -87,7 +87,7 @@ class Lesson:
         self.base = replace(start.loaded, preprocessing=preprocessing)
         self._state: State | None = None
         self._fit: Fit | None = None
-        self._fitted: list[Change] | None = None
+        self.fitted_state: State | None = None  # which `fit` was last called on
 
     def _check(self, images: Iterable[Source]) -> tuple[list[Example], list[Skipped]]:
         examples = list(map(Example, images))
@@ -119,14 +119,15 @@ class Lesson:
     def fit(self) -> Fit | None:
         """For the latest changes. None until there are two classes."""
         with self.computing:
-            changes, catalog, _, _ = self.state
-            if changes != self._fitted:
+            state = self.state
+            catalog = state.catalog
+            if state is not self.fitted_state:
                 earlier = Earlier()
                 if self._start.continued and catalog.split("train"):
                     earlier = take_over(self._start.continued, catalog, keep_classes=True)
                 can_fit = len(catalog.classes("train")) >= (1 if earlier.head else 2)
                 fit = refit(self.job, self.base, catalog, earlier, self._fit) if can_fit else None
-                self._fit, self._fitted = fit, changes
+                self._fit, self.fitted_state = fit, state
             return self._fit
 
     def example(self, digest: bytes) -> Example:
@@ -201,7 +202,10 @@ class Lesson:
         with self.computing, self._writing:
             if self.fit() is None:
                 raise HfVitError("Add images of at least two classes first.")
-            self._fit, self._fitted = None, None  # Windows cannot replace a file that is mapped.
+            self._fit, self.fitted_state = (
+                None,
+                None,
+            )  # Windows cannot replace a file that is mapped.
             train(self.source.data, self.out, None, self._training)
             self._open()
         return saved_metrics(self.out) or {}

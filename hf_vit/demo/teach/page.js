@@ -79,6 +79,7 @@ function showSummary({ accuracy, ...summary }) {
     const [low, high] = accuracy.interval.map(percent);
     text = `Accuracy ${percent(accuracy.value)} (95% interval ${low} to ${high}) on ` +
       `${accuracy.images} images (${accuracy.evaluated_on}).`;
+    if (accuracy.review) text += ` ${accuracy.review}`;
     if (summary.accepted) text += ` It leaves out the ${summary.accepted} accepted in bulk.`;
   }
   Object.assign($("#accuracy"), { textContent: text, className: "" });

@@ -188,7 +188,7 @@ def bags(scratch: Path) -> None:
     row(
         "logistic regression on each bag's mean",
         f"{auc:.3f}",
-        f"{peer.score(means[BAGS:], labels):.0%}",
+        f"{np.mean(peer.predict(means[BAGS:]) == labels):.0%}",
         "",
     )
 

@@ -1,6 +1,7 @@
 import io
 import json
 import struct
+import sys
 import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 import tifffile
 import torch
-from helpers import encoded, picture, write_files
+from helpers import encoded, picture, python, write_files
 from PIL import Image, ImageCms, ImageOps
 
 from hf_vit import Classifier, HfVitError, load_image
@@ -265,6 +266,29 @@ def test_threads_decode_no_more_pixels_at_once_than_the_budget(monkeypatch):
     with ThreadPoolExecutor(8) as pool:
         assert len(list(pool.map(Preprocessing().load, [encoded(PHOTO)] * 16))) == 16
     assert max(most) <= 2
+
+
+PEAK_OF_DECODING = """
+import re, sys
+from concurrent.futures import ThreadPoolExecutor
+from hf_vit.data import images, parallel, scaling
+
+def decode(file):
+    with images.decoding(file, scaling.Scaling(), None) as decoded:
+        return decoded.full_size
+
+images._pixel_budget = parallel.Budget(6000**2)
+with ThreadPoolExecutor(8) as pool:
+    list(pool.map(decode, [sys.argv[1]] * int(sys.argv[2])))
+print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_threads_give_a_large_images_memory_back(tmp_path):
+    Image.new("RGB", (6000, 6000)).save(file := tmp_path / "large.png", compress_level=1)
+    one, eight = (int(python("-c", PEAK_OF_DECODING, file, count).stdout) for count in (1, 8))
+    assert eight < 1.3 * one
 
 
 def test_gaps_in_a_map_and_a_fourth_band_leave_the_picture_alone():

@@ -25,6 +25,10 @@ pillow_heif.register_heif_opener()
 # A calibrated screen's colour profile passes Pillow's 1 MB. Its limit on all chunks together holds.
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 16 * 2**20)
 
+# glibc keeps freed blocks of up to 32 MB for the thread that had them, so each thread would go on
+# holding the memory of its largest image. Larger blocks go back to the system.
+Image.core.set_block_size(max(Image.core.get_block_size(), 64 * 2**20))
+
 FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "AVIF", "HEIF", "BMP", "GIF", "PPM", "JPEG2000")
 EXTENSIONS = frozenset(
     ".jpg .jpeg .jpe .jfif .mpo .png .tif .tiff .webp .avif .heic .heif .bmp .gif "

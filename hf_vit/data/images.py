@@ -26,8 +26,8 @@ pillow_heif.register_heif_opener()
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 16 * 2**20)
 
 # glibc keeps freed blocks of up to 32 MB for the thread that had them, so each thread would go on
-# holding the memory of its largest image. Larger blocks go back to the system.
-Image.core.set_block_size(max(Image.core.get_block_size(), 64 * 2**20))
+# holding the memory of its largest image. An image in one large block goes back to the system.
+Image.core.set_block_size(max(Image.core.get_block_size(), 2**30))
 
 FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "AVIF", "HEIF", "BMP", "GIF", "PPM", "JPEG2000")
 EXTENSIONS = frozenset(

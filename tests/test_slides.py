@@ -16,6 +16,8 @@ from sklearn.metrics import roc_auc_score
 
 from hf_vit import Classifier, HfVitError, answer_bag, classify_tiles, finetune, load_image
 from hf_vit.data.files import File, list_files
+from hf_vit.data.own import is_own_table
+from hf_vit.data.slides.formats import are_slides
 from hf_vit.data.slides.reading import Slide
 from hf_vit.data.slides.tiling import cut, tile_side
 from hf_vit.heads.bag_probe import select_bag_head
@@ -212,6 +214,17 @@ def test_a_run_goes_on_past_a_bad_slide_and_resumes(cli, model, slide, tmp_path,
     assert len(rows(tmp_path / "out/t.csv")) == 26 and len(list((tmp_path / "out").iterdir())) == 6
 
 
+def test_thumbnails_and_our_own_output_do_not_displace_slides(cli, model, slide):
+    for name in ("a.csv", "b.csv"):
+        assert cli("predict", model, slide.parent, "--out", slide.with_name(name)).status == 0
+    assert rows(slide.with_name("b-summary.csv"))[0]["map"] == "b-case.png"
+    assert is_own_table(
+        [name for name, cell in rows(slide.with_name("a-summary.csv"))[0].items() if cell]
+    )
+    beside = [File(f"{n}{end}", "") for n in range(50) for end in (".jpg", ".png", ".svs")]
+    assert are_slides(beside) and not are_slides(beside[:3] + beside[::3])
+
+
 def square(left, top, right, bottom):
     corners = [(left, top), (right, top), (right, bottom), (left, bottom), (left, top)]
     return [[x * SIDE, y * SIDE] for x, y in corners]
@@ -287,6 +300,17 @@ def test_one_label_a_slide_is_enough_and_the_map_shows_the_tiles_that_decided(
     evidence = [float(row["evidence"]) for row in rows(tmp_path / "t.csv")[:12]]
     assert np.argmax(evidence) in (9, 10)
     assert "left out, because the model was trained" in cli("evaluate", model, slides).err
+
+
+def test_a_patient_gets_one_answer_and_is_known_however_gathered(cli, cohort, tmp_path):
+    slides, model = cohort
+    for n, (patient, is_tumour) in enumerate([("a", False), ("a", True), ("b", False)]):
+        save_slide(tmp_path / f"{patient}/{n}.tif", mosaic(stains_of(is_tumour), 50 + n), 0.5)
+    answers = cli("predict", model, tmp_path, "--bags", "--probabilities", "--json").json
+    first, second = answers["predictions"]
+    assert first["file"].endswith("a") and first["tumour"] > second["tumour"]
+    for otherwise in (["--bags"], ["--tile", 128]):
+        assert "Nothing is left" in cli("evaluate", model, slides, *otherwise).err
 
 
 def test_the_cards_snippet_pools_as_we_do(cohort):

@@ -123,6 +123,44 @@ def test_later_runs_use_the_table_until_the_data_says_otherwise(model, photos, t
     assert retrained() == wanted | {"green": 12, "red": 12}
 
 
+def test_a_taught_class_follows_data_that_has_moved(model, photos, tmp_path):
+    with teaching(model) as client:
+        add(client, YELLOW, "yellow")
+    with teaching(model, str(photos.rename(tmp_path / "moved"))) as client:
+        assert counts(client)["yellow"] == 6
+
+
+def test_identical_files_end_with_one_label(model, photos):
+    shutil.copy(photos / "red/0.png", photos / "blue/twin.png")
+    with teaching(model) as client:
+        label(client, {digest(photos / "red/0.png"): "red"})
+        client.post("/save")
+    assert trained_counts(model) == {"blue": 13, "green": 12, "red": 13}
+
+
+def test_a_mistake_that_moves_to_a_class_of_its_own_still_counts(model, photos):
+    with teaching(model) as client:
+        label(client, {digest(photos / "blue/stray.png"): "odd"})
+        assert "97.3%" in client.get("/summary").json()["accuracy"]["review"]
+
+
+def test_a_tables_blanks_are_offered_and_patients_stay_whole(tiny, tmp_path):
+    table = ["file,label,patient"]
+    for folder in ("data", "more/p0", "more/new"):
+        (tmp_path / folder).mkdir(parents=True)
+        picture(YELLOW, len(folder)).save(tmp_path / folder / "loose.png")
+    for n in range(26):
+        name = ("red", "blue")[n // 2 % 2]
+        picture(COLOURS[name], n).save(tmp_path / f"data/{n}.png")
+        table.append(f"{n}.png,{name if n < 25 else ''},p{n // 2}")
+    (tmp_path / "data/labels.csv").write_text("\n".join(table))
+    out = finetune(tmp_path / "data", tmp_path / "m", model=tiny["vit"], effort="fast")
+    with teaching(out, None, [tmp_path / "more"]) as client:
+        label(client, {each["digest"]: "red" for each in client.get("/unlabelled").json()})
+    rows = csv.DictReader((tmp_path / "m.run/corrections.csv").read_text().splitlines())
+    assert sorted(row["group"] for row in rows) == ["added", "new", "p0", "p12"]
+
+
 def test_added_images_stay_out_of_another_data_set(model, tiny, tmp_path):
     with teaching(model) as client:
         add(client, YELLOW, "yellow")

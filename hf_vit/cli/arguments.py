@@ -116,6 +116,7 @@ def _predict(parser: Parser) -> None:
     )
     style = parser.add_mutually_exclusive_group()
     style.add_argument("--kaggle", metavar="CLASS", help="write id,label with its probability")
+    style.add_argument("--bags", action="store_true", help="one answer for each folder of slides")
     style.add_argument(
         "--tile",
         metavar="PIXELS",

@@ -12,7 +12,7 @@ from hf_vit.console import is_first_process, quiet_libraries
 from hf_vit.data.catalog import Catalog, load_catalog
 from hf_vit.data.examples import DataOptions
 from hf_vit.data.slides.bags import gathered
-from hf_vit.data.slides.formats import are_mostly_slides
+from hf_vit.data.slides.formats import are_slides
 from hf_vit.errors import HfVitError
 
 if TYPE_CHECKING:
@@ -119,12 +119,12 @@ def _about(inputs: "Inputs", facts: dict[str, Any], text: str) -> Outcome:
 
 
 def _prediction_table(inputs: "Inputs", args: Namespace) -> "Table":
-    from hf_vit.inference import bags, batch, sorting, submission
+    from hf_vit.inference import batch, patients, sorting, submission
 
     if inputs.classifier.pooling:
         if args.like or args.kaggle is not None or args.sort_into:
             raise HfVitError("--like, --kaggle and --sort-into do not go with a model of bags.")
-        answers: Answers = bags.folder_answers(inputs)
+        answers: Answers = patients.folder_answers(inputs, args.mpp)
     elif args.like:
         return submission.table_like(inputs, args.like, args.kaggle)
     elif args.kaggle is not None:
@@ -145,7 +145,7 @@ def _check_prediction_flags(args: Namespace, by_tile: bool) -> None:
         )
     if by_tile and is_submission:
         raise HfVitError("--like and --kaggle do not go with slides or --tile.")
-    if not by_tile and (args.mpp or args.keep_blank):
+    if not by_tile and (args.keep_blank or (args.mpp and not args.bags)):
         raise HfVitError("--mpp and --keep-blank are for slides. For other images, add --tile.")
 
 
@@ -154,7 +154,9 @@ def predict(args: Namespace) -> Outcome:
     from hf_vit.inference.slide_job import SlideJob, TileOptions
 
     inputs, job = _inputs(args), None
-    by_tile = args.tile is not None or are_mostly_slides(inputs.files)
+    if args.bags and not inputs.classifier.pooling:
+        raise HfVitError("--bags needs a model that learnt from one label for many tiles.")
+    by_tile = args.tile is not None or (are_slides(inputs.files) and not args.bags)
     _check_prediction_flags(args, by_tile)
     if args.out:
         inputs.check_table(args.out, args.overwrite, *filter(None, [args.like]))

@@ -21,12 +21,13 @@ from hf_vit.data.sample import sample_examples
 from hf_vit.data.scaling import Scaling, parse_channels
 from hf_vit.data.slides.bags import Bag, gathered
 from hf_vit.data.slides.expanding import expand
-from hf_vit.data.slides.formats import are_mostly_slides
+from hf_vit.data.slides.formats import are_slides
 from hf_vit.data.slides.tiling import Scale
 from hf_vit.data.splits import hold_out
 from hf_vit.errors import HfVitError
 
 MAX_VALIDATION_IMAGES = 5_000
+NO_LABEL = ("has no label", "lies beside the folders")  # how those problems begin
 
 
 @dataclass
@@ -45,6 +46,7 @@ class Catalog:
     accepted: list[Example] = field(default_factory=list)
     withdrawn: set[bytes] = field(default_factory=set)
     reviewed: list[Example] = field(default_factory=list)  # relabelled there, or left out
+    passed_over: list[Example] = field(default_factory=list)  # unchecked, for want of a label
     scale: Scale = field(default_factory=Scale)  # of the tiles, if slides were cut
 
     def split(self, *names: str) -> list[Example]:
@@ -196,9 +198,7 @@ def load_catalog(
         scaling = replace(scaling, channels=channels)
     layout = find_examples(data, options)
     name = str(data) if isinstance(data, str | os.PathLike) else "The data set"
-    has_slides = are_mostly_slides(
-        [e.source for e in layout.examples if isinstance(e.source, File)]
-    )
+    has_slides = are_slides([e.source for e in layout.examples if isinstance(e.source, File)])
     if options.tile and not has_slides:
         raise HfVitError(f"--tile is for slides, and {name} has ordinary images.")
     scale = expand(layout, options, scale or Scale()) if has_slides else Scale()
@@ -231,6 +231,9 @@ def load_catalog(
         layout.read_as,
         layout.warnings,
         layout.class_order,
+        passed_over=[
+            e for e in layout.examples if not e.digest and str(e.problem).startswith(NO_LABEL)
+        ],
         scale=scale,
     )
 

@@ -34,6 +34,7 @@ class Example:
     group: str | None = None
     look_alike_set: int | None = None  # numbers its set of near-copies, from 1
     digest: bytes = b""  # of the file's bytes, once it has been checked
+    origin: bytes = b""  # a tile's slide's digest
     problem: str | None = None  # why it cannot be used
 
 

@@ -1,19 +1,14 @@
 """One answer for many tiles, from a model that was trained on bags."""
 
-import os
-from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from hf_vit.console import progress
-from hf_vit.data.files import File
-from hf_vit.data.images import ImageInput, UnreadableImage
+from hf_vit.data.images import ImageInput
 from hf_vit.errors import HfVitError
 from hf_vit.inference.classifier import Answer, Classifier
-from hf_vit.inference.inputs import Answers, Inputs
 
 
 class BagAnswer(NamedTuple):
@@ -45,18 +40,3 @@ def answer_bag(classifier: Classifier, tiles: Iterable[ImageInput]) -> BagAnswer
     whole, *own = map(classifier.answer_from, probabilities, given)
     evidence = contributions @ task.contrast(pooled, int(pooled.argmax()))
     return BagAnswer(whole, evidence.numpy(), own)
-
-
-def folder_answers(inputs: Inputs) -> Answers:
-    """The images of one folder make a bag."""
-    by_folder = defaultdict(list)
-    for file in inputs.files:
-        by_folder[os.path.dirname(file.name) or "."].append(file)
-    for folder, tiles in progress("Classifying", by_folder.items(), len(by_folder), "bag"):
-        try:
-            answer = answer_bag(inputs.classifier, tiles).answer
-        except UnreadableImage as error:
-            inputs.skip(UnreadableImage(folder, f"gets no answer, as {error.name} {error.reason}"))
-            continue
-        inputs.answered += 1
-        yield File(folder, folder), answer

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from hf_vit.data.checking import digest_of
 from hf_vit.data.files import File
 from hf_vit.data.images import UnreadableImage
 from hf_vit.data.names import distinct_names, some
-from hf_vit.data.own import PREDICTION_COLUMNS
+from hf_vit.data.own import PREDICTION_COLUMNS, is_own_picture
 from hf_vit.data.slides.formats import is_slide
 from hf_vit.data.slides.reading import Slide, one_file_a_slide
 from hf_vit.errors import HfVitError
@@ -27,7 +28,7 @@ from hf_vit.inference.tiles import UNKNOWN_TISSUE, TileMap, classify_tiles
 from hf_vit.weights.load import weights_digest
 
 TILE_COLUMNS = (*PREDICTION_COLUMNS, "left", "top", "right", "bottom", "verdict")
-SUMMARY_COLUMNS = (*PREDICTION_COLUMNS, "verdict", "tiles", "tile_side", "mpp", "tissue_mm2")
+SUMMARY_COLUMNS = (*PREDICTION_COLUMNS, "verdict", "tiles", "tile_side", "mpp", "tissue_mm2", "map")
 CLASSES_TOLD = 5
 
 
@@ -90,7 +91,7 @@ class SlideJob:
         self.inputs, self.options, self.table = inputs, options, table
         self.summaries: list[dict[str, Any]] = []
         files, inputs.files = one_file_a_slide(inputs.files), []
-        for file in files:
+        for file in filterfalse(is_own_picture, files):
             if slides_only and not is_slide(file):
                 inputs.skip(UnreadableImage(file.name, "is no slide. To map it too, add --tile"))
             else:
@@ -115,7 +116,8 @@ class SlideJob:
                 self.inputs.skip(UnreadableImage(file.name, error.reason))
                 continue
             self.inputs.answered += 1
-            self.summaries.append({"file": file.name, **summary})
+            drawn = self._maps[place].name if self.table else None
+            self.summaries.append({"file": file.name, **summary, "map": drawn})
             say(describe(self.summaries[-1]))
             yield from ([file.name, *row] for row in rows)
 

@@ -64,6 +64,22 @@ class TileMap:
         return {names[n]: float(areas[n] / areas.sum()) for n in largest_first if areas[n]}
 
 
+def cut_to_scale(
+    classifier: Classifier,
+    file: File,
+    tile: int | None = None,
+    mpp: float | None = None,
+    keep_blank: bool = False,
+    limit: int = MAX_TILES,
+) -> tuple[LargePicture, Side, Tiling]:
+    picture, scale = open_large(file, classifier.preprocessing.scaling), classifier.loaded.scale
+    size = scale.tile_size or classifier.preprocessing.size[0]
+    side = tile_side(size, scale.mpp, picture.mpp, mpp)
+    if tile is not None:
+        side = side._replace(pixels=tile, reason="as asked")
+    return picture, side, cut(picture, side.pixels, size, keep_blank, limit)
+
+
 def classify_tiles(
     classifier: Classifier,
     source: str | os.PathLike | File,
@@ -82,12 +98,7 @@ def classify_tiles(
         keep_blank: Classify glass, white and black too.
     """
     file = source if isinstance(source, File) else File(os.fspath(source), os.fspath(source))
-    picture, scale = open_large(file, classifier.preprocessing.scaling), classifier.loaded.scale
-    size = scale.tile_size or classifier.preprocessing.size[0]
-    side = tile_side(size, scale.mpp, picture.mpp, mpp)
-    if tile is not None:
-        side = side._replace(pixels=tile, reason="as asked")
-    tiling = cut(picture, side.pixels, size, keep_blank, limit)
+    picture, side, tiling = cut_to_scale(classifier, file, tile, mpp, keep_blank, limit)
     count = len(tiling.boxes)
     tiles = track((tiling.tile(picture, row) for row in range(count)), total=count)
     whole = answer_bag(classifier, tiles) if classifier.pooling else None

@@ -12,7 +12,7 @@ from hf_vit.console import progress
 from hf_vit.data.catalog import classes_of
 from hf_vit.data.examples import Example
 from hf_vit.data.images import UnreadableImage
-from hf_vit.data.slides.bags import tiles_of
+from hf_vit.data.slides.bags import is_among, tiles_of
 from hf_vit.data.splits import unit_numbers
 from hf_vit.errors import HfVitError
 from hf_vit.heads.task import Task, truth_table
@@ -168,7 +168,7 @@ def score_examples(
     if classifier.task.is_exclusive and any(len(each.labels or ()) != 1 for each in examples):
         raise HfVitError("The data has several labels an image, but the model gives only one.")
     ids = match_classes(classes_of(examples), classifier)
-    fresh = [example for example in examples if example.digest not in trained]
+    fresh = [example for example in examples if not is_among(example, trained)]
     known = [each for each in fresh if all(label in ids for label in each.labels or ())]
     outcomes = _outcomes(classifier, known)
     probabilities = np.zeros((len(known), len(classifier.labels)), np.float32)

@@ -10,6 +10,8 @@ import torch
 
 from hf_vit.data.catalog import Catalog
 from hf_vit.data.examples import Example
+from hf_vit.data.names import some
+from hf_vit.data.slides.bags import is_among
 from hf_vit.data.splits import assign_folds
 from hf_vit.features.store import Features
 from hf_vit.heads.linear_probe import Head
@@ -44,7 +46,7 @@ class UserSplit:
         warnings: list[str] = []
         for split in ("test",) if catalog.made_validation else ("test", "validation"):
             examples = catalog.split(split)
-            fresh = [example for example in examples if example.digest not in record.digests]
+            fresh = [example for example in examples if not is_among(example, record.digests)]
             known = list(filter(data.knows, fresh))
             left_out = {
                 "trained_on": len(examples) - len(fresh),
@@ -259,6 +261,11 @@ def run_metrics(
     if run.likeness:
         metrics["near_copies"] = run.likeness.facts()
     metrics["warnings"] += _warnings(run, user_split)
+    unscored = [row["label"] for row in metrics.get("per_class", ()) if not row["images"]]
+    if scored and scored.folds and unscored:
+        metrics["warnings"].append(
+            f"These classes have too few cases to be scored: {some(unscored)}"
+        )
     metrics["curves"] = result.curves
     metrics["training"] = {
         "effort": options.effort,

@@ -9,7 +9,7 @@ import torch
 from hf_vit.console import say
 from hf_vit.data.catalog import Catalog
 from hf_vit.data.examples import Example
-from hf_vit.data.slides.bags import tiles_of
+from hf_vit.data.slides.bags import digests_of, is_among, tiles_of
 from hf_vit.data.splits import assign_folds, connected
 from hf_vit.errors import HfVitError
 from hf_vit.features.store import Features
@@ -31,7 +31,6 @@ from hf_vit.train.stages import Run
 from hf_vit.train.trained import HeldOut, Trained
 from hf_vit.train.training_set import TrainingSet
 from hf_vit.weights.load import Loaded
-from hf_vit.weights.record import Record
 
 TILES_MEASURED = 8192  # for the verdicts
 
@@ -93,15 +92,13 @@ def train_on_bags(
     options, encoder = job.options, base.encoder
     if options.converts or not options.pretrained or encoder.config.partly_new:
         raise HfVitError("Bags need a pretrained encoder. Choose --model vit, swin or a Hub id.")
-    seen = {
-        bag.digest for bag in catalog.examples if earlier.seen & {t.digest for t in tiles_of(bag)}
-    }
+    seen = {bag.digest for bag in catalog.examples if is_among(bag, earlier.seen)}
     earlier = replace(earlier, seen=frozenset(seen))
     data = TrainingSet(catalog, earlier, options.balance_classes)
     pool, tiles = data.pool, _tiles(data.pool)
-    learnt = {each.digest for each in pool + tiles}
+    learnt = digests_of(pool)
     record = earlier.record._replace(digests=earlier.record.digests | learnt)
-    user_split = UserSplit.of(catalog, data, Record(record.digests | seen))
+    user_split = UserSplit.of(catalog, data, record)
     say(f"Training on {len(tiles):,} tiles in {len(pool):,} bags, with the encoder frozen.")
     read_out: ReadOut = [r for r in candidate_read_outs(encoder) if not r.extra_pooled_blocks][-1]
     everything = tiles + _tiles(user_split.examples)

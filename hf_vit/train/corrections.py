@@ -4,6 +4,7 @@ The table is only ever appended to or shortened, and is read from the top.
 """
 
 import hashlib
+import heapq
 import os
 import re
 from collections import defaultdict
@@ -33,6 +34,7 @@ CORRECTED, CONFIRMED, REMOVED, ADDED, ACCEPTED = ACTIONS = (
     "accepted",  # a suggestion, in bulk
 )
 LEFT_OUT = "was left out in hf-vit teach"
+LANDMARKS, LANDMARK_BYTES = 3, 6
 _DIGEST = re.compile(f"[0-9a-f]{{{2 * DIGEST_BYTES}}}")
 
 
@@ -43,25 +45,35 @@ class Change(NamedTuple):
     was: str
     label: str
     digest: bytes
+    group: str  # of an added image
     data: str  # the data that was open
+    landmarks: str  # by which that data is known after a move
 
 
 def effect_of_review(catalog: Catalog, scored: Scored, task: Task) -> str | None:
     """Review looks at a model's mistakes alone, so whatever it changes flatters that model."""
     kept, own = set(map(id, catalog.examples)), set(map(id, scored.examples))
     is_test = scored.examples[0].split == "test"
-    gone = [each for each in catalog.reviewed if id(each) not in kept]
-    left_out = sum((each.split == "test") == is_test for each in gone)
+    share_scored = len(own) / sum((each.split == "test") == is_test for each in catalog.examples)
+    # A tuned encoder leaves only a sample to be scored, which would have had its share of these.
+    is_sample = share_scored < 0.5
+    lost = (each for each in catalog.reviewed if id(each) not in (kept if is_sample else own))
+    left_out = sum((each.split == "test") == is_test for each in lost)
     changed = own & set(map(id, catalog.reviewed))
     if not (changed or left_out):
         return None
     right = task.is_right(scored.probabilities, scored.truth)
     unchanged = [id(each) not in changed for each in scored.examples]
-    least = right[unchanged].sum() / (len(right) + left_out)
+    least = right[unchanged].sum() / (len(right) + left_out * (share_scored if is_sample else 1))
     return (
         f"In review, {len(changed):,} scored labels were changed and {left_out:,} images left out. "
         f"If those count as mistakes, the accuracy is {least:.1%}."
     )
+
+
+def landmarks_of(catalog: Catalog) -> str:
+    digests = heapq.nsmallest(LANDMARKS, {each.digest for each in catalog.examples})
+    return " ".join(digest[:LANDMARK_BYTES].hex() for digest in digests)
 
 
 def label_text(labels: Labels | None) -> str:
@@ -88,7 +100,8 @@ class Corrections:
                     "Mend that row, or delete it."
                 )
             names = cells["file"], cells["was"], cells["label"]
-            changes.append(Change(int(step), action, *names, bytes.fromhex(digest), cells["data"]))
+            rest = cells["group"], cells["data"], cells["landmarks"]
+            changes.append(Change(int(step), action, *names, bytes.fromhex(digest), *rest))
         return changes
 
     def fingerprint(self) -> str:
@@ -98,7 +111,7 @@ class Corrections:
 
     def _write(self, changes: Iterable[Change]) -> None:
         with new_text_file(self.file) as stream:
-            write_csv(stream, Change._fields, ((*c[:5], c.digest.hex(), c.data) for c in changes))
+            write_csv(stream, Change._fields, ((*c[:5], c.digest.hex(), *c[6:]) for c in changes))
             stream.flush()
             os.fsync(stream.fileno())
 
@@ -145,7 +158,7 @@ class Corrections:
         edit, copies = _Edit(catalog), self.copies()
         related = _related_data(changes, data, edit)
         new = {
-            change.digest: Example(copies[change.digest])
+            change.digest: Example(copies[change.digest], group=change.group or None)
             for change in changes
             if change.action in (ADDED, ACCEPTED) and change.data in related
             if change.digest in copies and change.digest not in edit.by_digest
@@ -162,10 +175,13 @@ class Corrections:
 
 def _related_data(changes: list[Change], data: str, edit: "_Edit") -> set[str]:
     """Images that were added to another data set must not turn up in this one."""
+    here = {digest[:LANDMARK_BYTES].hex() for digest in edit.by_digest}
     return {data, ""} | {
         change.data
         for change in changes
-        if change.digest in edit.by_digest or class_key(change.label) in edit.spelling
+        if change.digest in edit.by_digest
+        or class_key(change.label) in edit.spelling
+        or not here.isdisjoint(change.landmarks.split())
     }
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from hf_vit.console import say
 from hf_vit.data.catalog import Catalog
 from hf_vit.data.names import class_key, some
+from hf_vit.data.slides.bags import digests_of
 from hf_vit.heads.linear_probe import Head
 from hf_vit.heads.task import Task, task_of
 from hf_vit.heads.verdicts import Verdicts
@@ -67,7 +68,7 @@ def take_over(base: Loaded, catalog: Catalog, keep_classes: bool) -> Earlier:
     catalog.respell(spelling)
     earlier = replace(new_task, classes=classes, task=task)
     wanted = record.digests - catalog.withdrawn
-    still_here = wanted & {example.digest for example in catalog.split("train")}
+    still_here = wanted & digests_of(catalog.split("train"))
     if record.is_complete and still_here == wanted:
         # A class that has no image now was relabelled, or taken back.
         return replace(earlier, classes=tuple(n for n in classes if class_key(n) in shared))

@@ -6,7 +6,7 @@ from pathlib import Path
 from hf_vit.data.catalog import Catalog
 from hf_vit.data.examples import Example
 from hf_vit.data.images import thumbnail
-from hf_vit.data.slides.bags import tiles_of
+from hf_vit.data.slides.bags import digests_of, tiles_of
 from hf_vit.data.summary import summarize
 from hf_vit.features.store import remove_old_stores
 from hf_vit.inference.classifier import Classifier
@@ -31,8 +31,8 @@ def finish(run: Run, catalog: Catalog, source: DataSource | None) -> None:
     """Every process helps to encode the user's test split. The first does the rest."""
     job, result, earlier = run.job, run.result, run.earlier.record
     record = Record(
-        earlier.digests | {example.digest for example in result.learnt_from + result.accepted},
-        (earlier.tuned_on or frozenset()) | {example.digest for example in result.tuned_on},
+        earlier.digests | digests_of(result.learnt_from + result.accepted),
+        (earlier.tuned_on or frozenset()) | digests_of(result.tuned_on),
         earlier.is_complete,
     )
     user_split = UserSplit.of(catalog, run.data, record)

@@ -11,7 +11,7 @@ from hf_vit.data.examples import DataOptions
 from hf_vit.data.files import File, Listing, Skipped, is_zip, list_files
 from hf_vit.data.images import EXTENSIONS
 from hf_vit.data.names import ACCEPTED_LAYOUTS, split_mentioned
-from hf_vit.data.own import OWN_OUTPUT, PREDICTION_COLUMNS
+from hf_vit.data.own import OWN_OUTPUT, is_own_table
 from hf_vit.data.reader import columns as roles
 from hf_vit.data.reader.extras import find_extras
 from hf_vit.data.reader.file_names import stem
@@ -83,7 +83,7 @@ def _read_listing(listing: Listing, options: DataOptions) -> Layout:
                 sources.faults.append(str(error))
             reasons[file.name] = "is not a readable table"
             continue
-        if any(tuple(table.columns)[:3] == PREDICTION_COLUMNS for table in found):
+        if any(is_own_table(table.columns) for table in found):
             reasons[file.name] = OWN_OUTPUT
         else:
             tables += found

@@ -4,6 +4,7 @@ import hashlib
 import io
 import posixpath
 from collections import defaultdict
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import IO
 
@@ -16,6 +17,7 @@ from hf_vit.data.scaling import Scaling
 from hf_vit.errors import HfVitError
 
 TILES_A_SIDE, SHOWN_SIDE = 3, 96  # in a bag's picture
+STRAY_TILES = 0.1  # of a bag
 
 
 @dataclass(eq=False)
@@ -42,6 +44,20 @@ class Bag:
 
 def tiles_of(example: Example) -> list[Example]:
     return example.source.tiles if isinstance(example.source, Bag) else [example]
+
+
+def digests_of(examples: Iterable[Example]) -> set[bytes]:
+    """All by which these could be known again, even if they are cut or gathered otherwise."""
+    parts = (part for example in examples for part in (example, *tiles_of(example)))
+    return {digest for part in parts for digest in (part.digest, part.origin) if digest}
+
+
+def is_among(example: Example, digests: Collection[bytes]) -> bool:
+    """For a bag, whether more of it is than a few blank tiles would explain."""
+    tiles = tiles_of(example)
+    if example.digest in digests or any(tile.origin in digests for tile in tiles):
+        return True
+    return sum(tile.digest in digests for tile in tiles) > STRAY_TILES * len(tiles)
 
 
 def bag_of(name: str, tiles: list[Example]) -> Example:

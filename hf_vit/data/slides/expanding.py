@@ -122,7 +122,7 @@ def _tiles(
         if own is not None:
             tile = tiling.tile(slide, row)
             digest = hashlib.sha256(content + repr(tile[1:]).encode()).digest()[:DIGEST_BYTES]
-            tiles.append(replace(example, source=tile, labels=own, digest=digest))
+            tiles.append(replace(example, source=tile, labels=own, digest=digest, origin=content))
     if not tiles:
         raise UnreadableImage(slide.name, "has no annotation that is as large as a tile")
     # A slide that is cut short lacks its last tiles, and must not stop the run halfway.

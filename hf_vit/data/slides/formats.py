@@ -1,6 +1,7 @@
 """Which files are whole slides. Telling needs no OpenSlide."""
 
 import os
+import random
 from contextlib import suppress
 from typing import Any
 
@@ -14,6 +15,8 @@ _DICOM_SLIDE, _DICOM_HEADER_BYTES = b"1.2.840.10008.5.1.4.1.1.77.1.6", 512
 MAX_PIXELS = 178_956_970
 # Image editors save small pictures as pyramids too.
 SHORTEST_SLIDE = 1024
+_MAY_BE_SLIDES, FILES_OPENED = (".tif", ".tiff", ".dcm"), 50
+MOST_PICTURES_A_SLIDE = 10
 
 
 def is_slide_tiff(file: Any) -> bool:
@@ -46,6 +49,11 @@ def is_slide(source: Any) -> bool:
     return False
 
 
-def are_mostly_slides(sources: list[Any], looked_at: int = 50) -> bool:
-    sample = sources[:: max(1, len(sources) // looked_at)]
-    return bool(sample) and 2 * sum(map(is_slide, sample)) >= len(sample)
+def are_slides(sources: list[Any]) -> bool:
+    """Whether these are a set of slides. Thumbnails, photos of labels and maps may lie beside."""
+    names = [source.name.lower() for source in sources]
+    slides: float = sum(name.endswith(SLIDE_EXTENSIONS) for name in names)
+    unclear = [s for s, name in zip(sources, names, strict=True) if name.endswith(_MAY_BE_SLIDES)]
+    if sample := random.Random(0).sample(unclear, min(len(unclear), FILES_OPENED)):
+        slides += len(unclear) * sum(map(is_slide, sample)) / len(sample)
+    return slides > 0 and len(sources) - slides <= MOST_PICTURES_A_SLIDE * slides

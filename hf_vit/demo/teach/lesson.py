@@ -1,10 +1,12 @@
 """A model with its data, and the changes that its owner makes to that."""
 
 import copy
+import posixpath
 import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from pathlib import Path
+from functools import cached_property
+from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
 from hf_vit.console import say
@@ -19,7 +21,7 @@ from hf_vit.errors import HfVitError
 from hf_vit.features.store import checked_images
 from hf_vit.train import corrections
 from hf_vit.train.clock import Clock
-from hf_vit.train.corrections import Change, Corrections, label_text
+from hf_vit.train.corrections import Change, Corrections, label_text, landmarks_of
 from hf_vit.train.earlier import Earlier, take_over
 from hf_vit.train.job import Job, join_processes
 from hf_vit.train.recipe import resolve
@@ -54,7 +56,11 @@ class Lesson:
         self._checked = checked_images(features_folder(out))
         self._open()
         files = [images_in(path, str(path)) for path in unlabelled]
-        self._loose, skipped = self._check(file for images, _, _ in files for file in images)
+        loose = [Example(file) for images, _, _ in files for file in images]
+        for example in loose:
+            example.group = self._group_named(PurePath(example.source.name).parent.name)
+        passed_over = [each for each in self._as_read.passed_over if each.split == "train"]
+        self._loose, skipped = self._check(loose + [replace(e, problem=None) for e in passed_over])
         skipped += [fault for _, faults, _ in files for fault in faults]
         for line in describe_skipped([each._asdict() for each in skipped]):
             say(line)
@@ -82,6 +88,7 @@ class Lesson:
                     f"{self.source.data} has none of the model's classes ({some(classes)}).\n"
                     "Name the model's own data with --data."
                 )
+        self._landmarks = landmarks_of(self._as_read)
         self.job = Job(start.options, *join_processes(start.options), self.out, Clock(None))
         preprocessing = replace(start.loaded.preprocessing, scaling=self._as_read.scaling)
         self.base = replace(start.loaded, preprocessing=preprocessing)
@@ -89,8 +96,16 @@ class Lesson:
         self._fit: Fit | None = None
         self.fitted_state: State | None = None  # which `fit` was last called on
 
-    def _check(self, images: Iterable[Source]) -> tuple[list[Example], list[Skipped]]:
-        examples = list(map(Example, images))
+    @cached_property
+    def _groups(self) -> dict[str, str]:
+        groups = {each.group for each in self._as_read.examples if each.group}
+        return {posixpath.basename(group): group for group in groups}
+
+    def _group_named(self, name: str) -> str | None:
+        """Where the data has patients, images from one folder must not count as several."""
+        return self._groups.get(name, name) if self._groups else None
+
+    def _check(self, examples: list[Example]) -> tuple[list[Example], list[Skipped]]:
         check_images(examples, self.base.preprocessing.scaling, self._checked)
         faults = [Skipped(each.source.name, each.problem) for each in examples if each.problem]
         return [each for each in examples if not each.problem], faults
@@ -147,8 +162,10 @@ class Lesson:
             action = corrections.CONFIRMED if is_same else corrections.CORRECTED
         if action in (corrections.ADDED, corrections.ACCEPTED):
             self.corrections.keep_copy(example.source)
-        name = example.source.name
-        return Change(0, action, name, was, label or "", example.digest, self.source.data)
+        is_new = example.labels is None
+        group = is_new and (example.group or self._group_named(corrections.ADDED))
+        facts = (example.source.name, was, label or "", example.digest, group or "")
+        return Change(0, action, *facts, self.source.data, self._landmarks)
 
     def _checked_label(self, label: str) -> str:
         label, catalog = " ".join(label.split()), self.state.catalog
@@ -163,14 +180,17 @@ class Lesson:
         """As one step. A label of None leaves the image out."""
         with self._writing:
             checked = {d: x if x is None else self._checked_label(x) for d, x in labels.items()}
-            changes = [self._change(self.example(d), x, is_bulk) for d, x in checked.items()]
+            # Identical files may have different labels, and each of those needs a row.
+            examples = [*map(self.example, checked), *self.state.catalog.examples]
+            distinct = {(e.digest, e.labels): e for e in examples if e.digest in checked}
+            changes = [self._change(e, checked[e.digest], is_bulk) for e in distinct.values()]
             self.corrections.append(changes)
             self._state = None
 
     def add(self, images: Iterable[Source], label: str) -> tuple[int, list[Skipped]]:
         """With no label, they wait among the unlabelled. Returns how many are new, and the rest."""
         label = label.strip() and self._checked_label(label)
-        examples, skipped = self._check(images)
+        examples, skipped = self._check(list(map(Example, images)))
         with self._writing:
             state, new = self.state, dict[bytes, str | None]()
             in_the_data = {

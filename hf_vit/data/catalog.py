@@ -222,6 +222,7 @@ def load_catalog(
         _unify_spellings(labelled)
     faults = [Skipped(each.source.name, each.problem) for each in layout.examples if each.problem]
     skipped = sorted(layout.skipped + faults)
+    unchecked = (each for each in layout.examples if not each.digest)
     return Catalog(
         name,
         gathered(labelled) if options.bags else labelled,
@@ -231,9 +232,7 @@ def load_catalog(
         layout.read_as,
         layout.warnings,
         layout.class_order,
-        passed_over=[
-            e for e in layout.examples if not e.digest and str(e.problem).startswith(NO_LABEL)
-        ],
+        passed_over=[each for each in unchecked if str(each.problem).startswith(NO_LABEL)],
         scale=scale,
     )
 

@@ -24,7 +24,7 @@ def _tiles(classifier: Classifier, files: list[File], mpp: float | None) -> Iter
     for file in one_file_a_slide(list(filter(is_slide, files))):
         picture, side, tiling = cut_to_scale(classifier, file, mpp=mpp)
         say(f"{file.name}: {len(tiling.boxes):,} tiles of {side.pixels:,} px: {side.reason}.")
-        yield from (tiling.tile(picture, row) for row in range(len(tiling.boxes)))
+        yield from tiling.tiles(picture)
 
 
 def folder_answers(inputs: Inputs, mpp: float | None) -> Answers:

@@ -99,8 +99,7 @@ def classify_tiles(
     """
     file = source if isinstance(source, File) else File(os.fspath(source), os.fspath(source))
     picture, side, tiling = cut_to_scale(classifier, file, tile, mpp, keep_blank, limit)
-    count = len(tiling.boxes)
-    tiles = track((tiling.tile(picture, row) for row in range(count)), total=count)
+    tiles = track(tiling.tiles(picture), total=len(tiling.boxes))
     whole = answer_bag(classifier, tiles) if classifier.pooling else None
     winners, answers, nothing = [], [], np.zeros(0)
     for answer in whole.tiles if whole else classifier.each_answer(tiles):

@@ -52,6 +52,8 @@ class Change(NamedTuple):
 
 def effect_of_review(catalog: Catalog, scored: Scored, task: Task) -> str | None:
     """Review looks at a model's mistakes alone, so whatever it changes flatters that model."""
+    if not catalog.reviewed:
+        return None
     kept, own = set(map(id, catalog.examples)), set(map(id, scored.examples))
     is_test = scored.examples[0].split == "test"
     share_scored = len(own) / sum((each.split == "test") == is_test for each in catalog.examples)
@@ -111,7 +113,8 @@ class Corrections:
 
     def _write(self, changes: Iterable[Change]) -> None:
         with new_text_file(self.file) as stream:
-            write_csv(stream, Change._fields, ((*c[:5], c.digest.hex(), *c[6:]) for c in changes))
+            rows = (change._asdict() | {"digest": change.digest.hex()} for change in changes)
+            write_csv(stream, Change._fields, (list(row.values()) for row in rows))
             stream.flush()
             os.fsync(stream.fileno())
 

@@ -1,6 +1,7 @@
 """Cutting a large picture into tiles at a model's scale."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -76,6 +77,9 @@ class Tiling:
     def tile(self, picture: LargePicture, row: int) -> Tile:
         left, top, right, bottom = self.boxes[row].tolist()
         return Tile(picture, (left, top, right, bottom), self.tile_downsample)
+
+    def tiles(self, picture: LargePicture) -> Iterator[Tile]:
+        return (self.tile(picture, row) for row in range(len(self.boxes)))
 
     def shares_of(self, mask: np.ndarray) -> np.ndarray:
         """Of each tile, the share that a mask over the overview covers."""

@@ -222,10 +222,8 @@ class Lesson:
         with self.computing, self._writing:
             if self.fit() is None:
                 raise HfVitError("Add images of at least two classes first.")
-            self._fit, self.fitted_state = (
-                None,
-                None,
-            )  # Windows cannot replace a file that is mapped.
+            # Windows cannot replace a file that is mapped.
+            self._fit, self.fitted_state = None, None
             train(self.source.data, self.out, None, self._training)
             self._open()
         return saved_metrics(self.out) or {}

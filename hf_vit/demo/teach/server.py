@@ -149,9 +149,8 @@ def opened(
 def serve(lesson: Lesson, port: int | None) -> None:
     """Until interrupted."""
     with socket.create_server((LOOPBACK, port or 0)) as listener:
-        listener.setsockopt(
-            socket.IPPROTO_TCP, socket.TCP_NODELAY, 1
-        )  # or each picture waits 40 ms
+        # Without this, each picture waits 40 ms.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         server = uvicorn.Server(uvicorn.Config(build_app(lesson), log_level="warning"))
         address = f"http://{LOOPBACK}:{listener.getsockname()[1]}/"
         print(f"Teach {lesson.out} at {address} (Ctrl+C stops it)", flush=True)

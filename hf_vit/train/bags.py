@@ -9,7 +9,7 @@ import torch
 from hf_vit.console import say
 from hf_vit.data.catalog import Catalog
 from hf_vit.data.examples import Example
-from hf_vit.data.slides.bags import digests_of, is_among, tiles_of
+from hf_vit.data.slides.bags import digests_of, tiles_of
 from hf_vit.data.splits import assign_folds, connected
 from hf_vit.errors import HfVitError
 from hf_vit.features.store import Features
@@ -92,13 +92,13 @@ def train_on_bags(
     options, encoder = job.options, base.encoder
     if options.converts or not options.pretrained or encoder.config.partly_new:
         raise HfVitError("Bags need a pretrained encoder. Choose --model vit, swin or a Hub id.")
-    seen = {bag.digest for bag in catalog.examples if is_among(bag, earlier.seen)}
+    seen = {bag.digest for bag in catalog.examples if earlier.seen & digests_of([bag])}
     earlier = replace(earlier, seen=frozenset(seen))
     data = TrainingSet(catalog, earlier, options.balance_classes)
     pool, tiles = data.pool, _tiles(data.pool)
     learnt = digests_of(pool)
     record = earlier.record._replace(digests=earlier.record.digests | learnt)
-    user_split = UserSplit.of(catalog, data, record)
+    user_split = UserSplit.of(catalog, data, record._replace(digests=record.digests | seen))
     say(f"Training on {len(tiles):,} tiles in {len(pool):,} bags, with the encoder frozen.")
     read_out: ReadOut = [r for r in candidate_read_outs(encoder) if not r.extra_pooled_blocks][-1]
     everything = tiles + _tiles(user_split.examples)

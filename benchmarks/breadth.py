@@ -229,7 +229,7 @@ def start_up(scratch: Path) -> None:
 
 
 def main(words: list[str]) -> None:
-    for module in ("train.tune", "train.distill", "optimize.run", "inference.onnx"):
+    for module in ("train.tune", "train.distill", "optimize.run", "inference.onnx.graphs"):
         import_module(f"hf_vit.{module}")
     titles = [title for title in ROWS if any(word in title for word in words)] or list(ROWS)
     columns = [each for each in COLUMNS if set(each) & set(words)] or COLUMNS

@@ -19,7 +19,15 @@ from pytorch_grad_cam.utils.image import show_cam_on_image
 from transformers import AutoImageProcessor, AutoModelForImageClassification, pipeline
 
 from hf_vit.features.runtime import Runtime
-from hf_vit.inference.onnx import Logits
+
+
+class Logits(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, pixel_values: torch.Tensor) -> torch.Tensor:
+        return self.model(pixel_values).logits
 
 
 def inspect(case: Any) -> None:

@@ -19,7 +19,7 @@ import torch
 import transformers
 
 from hf_vit import Classifier
-from hf_vit.inference.onnx import export_onnx
+from hf_vit.inference.onnx.export import export_onnx
 from hf_vit.models.fast import CPU_HAS_BF16
 from hf_vit.weights.save import convert
 

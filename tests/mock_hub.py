@@ -18,11 +18,17 @@ class MockHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos = {}  # (kind, name) -> {"private", "files", "commits"}
-        self.commit_faults = []  # statuses, or "drop", for the next commits
+        self.commit_faults = []  # statuses, "drop" or `answer`'s arguments, for the next commits
+        self.card_faults = []  # the same, for the next checks of a card
+        self.token, self.is_paid = {"role": "write"}, True
 
 
 def _sha(files):
     return hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
+
+
+def _key(asked):
+    return asked.get("type") or "model", f"{asked['organization']}/{asked['name']}"
 
 
 def _blob(content):
@@ -49,9 +55,14 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer({"error": "Invalid credentials"}, 401)
         if path == "/api/whoami-v2":
             return self.answer(
-                {"name": USER, "orgs": [], "auth": {"accessToken": {"role": "write"}}}
+                {"name": USER, "orgs": [], "auth": {"accessToken": self.server.token}}
             )
+        if path == "/api/repos/delete":
+            del self.server.repos[_key(json.loads(body))]
+            return self.answer({})
         if path == "/api/validate-yaml":
+            if self.server.card_faults:
+                return self.answer(*self.server.card_faults.pop(0))
             return self.answer({"errors": [], "warnings": []})
         if path == "/api/repos/create":
             return self.create(json.loads(body))
@@ -84,14 +95,17 @@ class Handler(BaseHTTPRequestHandler):
             {"error": "No such file"}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=_sha(files)
         )
 
-    do_GET = do_HEAD = do_POST = handle_any
+    do_GET = do_HEAD = do_POST = do_DELETE = handle_any
 
     def create(self, asked):
-        name = f"{asked['organization']}/{asked['name']}"
+        if asked.get("sdk") == "gradio" and not self.server.is_paid:
+            return self.answer({"error": "Gradio Spaces require a PRO subscription."}, 402)
+        if _key(asked) in self.server.repos:
+            return self.answer({"error": "You already created this repo"}, 409)
         private = asked.get("private") or asked.get("visibility") == "private"
         repo = {"private": private, "files": {".gitattributes": b""}, "commits": 0}
-        self.server.repos.setdefault((asked.get("type") or "model", name), repo)
-        self.answer({"url": f"{self.server.url}/{name}"})
+        self.server.repos[_key(asked)] = repo | {"sdk": asked.get("sdk")}
+        self.answer({"url": f"{self.server.url}/{_key(asked)[1]}"})
 
     def describe(self, repo, name):
         siblings = [{"rfilename": file, "blobId": _blob(c)} for file, c in repo["files"].items()]
@@ -100,11 +114,13 @@ class Handler(BaseHTTPRequestHandler):
                 digest = hashlib.sha256(content).hexdigest()
                 sibling["lfs"] = {"sha256": digest, "size": len(content), "pointerSize": 130}
         facts = {"id": name, "sha": _sha(repo["files"]), "private": repo["private"], "tags": []}
-        self.answer(facts | {"siblings": siblings})
+        self.answer(facts | {"sdk": repo.get("sdk"), "siblings": siblings})
 
     def commit(self, repo, name, body):
         if self.server.commit_faults:
             fault = self.server.commit_faults.pop(0)
+            if isinstance(fault, dict):
+                return self.answer(**fault)
             return None if fault == "drop" else self.answer({"error": "Trouble"}, fault)
         for line in map(json.loads, body.splitlines()):
             if line["key"] == "file":

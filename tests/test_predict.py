@@ -1,8 +1,6 @@
 import csv
 import io
-import json
 import re
-import sys
 from functools import partial
 
 import numpy as np
@@ -11,7 +9,6 @@ import pytest
 import torch
 from helpers import (
     COLOURS,
-    DESIGNS,
     ROOT,
     encoded,
     picture,
@@ -114,30 +111,6 @@ def test_every_real_format_gives_one_answer(cli, trained, real_data):
     answers = Classifier.from_pretrained(trained, dtype="float32").probabilities(images)
     assert len(listed) == 195
     assert [row["confidence"] for row in listed] == pytest.approx(answers.max(1), abs=0.01)
-
-
-@pytest.mark.parametrize("architecture", DESIGNS)
-def test_onnx_matches_at_any_batch(architecture, cli, tiny, tmp_path):
-    import onnxruntime
-
-    assert cli("export", tiny[architecture], "--out", tmp_path).status == 0
-    x = torch.randn(5, 3, 32, 32)
-    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
-    expected = (
-        Classifier.from_pretrained(tiny[architecture], device="cpu", dtype="float32")
-        .model(x)
-        .logits
-    )
-    assert session.run(None, {"pixel_values": x.numpy()})[0] == pytest.approx(
-        expected.numpy(), abs=1e-4
-    )
-    assert json.loads((tmp_path / "labels.json").read_text())["labels"] == list(COLOURS)
-    assert str(ROOT).encode() not in (tmp_path / "model.onnx").read_bytes()
-
-
-def test_a_missing_extra_is_named(cli, trained, tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    assert ".[onnx]" in cli("export", trained, "--out", tmp_path).err
 
 
 def test_help_and_inspect_need_no_torch(colours):

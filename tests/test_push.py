@@ -6,16 +6,24 @@ import socket
 import subprocess
 import sys
 import threading
+import tomllib
 from contextlib import closing
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
+import tifffile
 from gradio_client import handle_file
-from helpers import COLOURS, ROOT, connect, picture, python
+from helpers import COLOURS, ROOT, connect, picture, python, save_tiny
 from huggingface_hub import constants
 from mock_hub import TOKEN, MockHub
 
+from hf_vit import Classifier
+from hf_vit.data.preprocess import Preprocessing
+from hf_vit.data.scaling import Scaling
 from hf_vit.demo.serve import PRETRAINED
-from hf_vit.weights import push
+from hf_vit.weights import card
+from hf_vit.weights import hub as asking
 from hf_vit.weights.space import space_files
 
 REPO = "someone/colours"
@@ -27,7 +35,7 @@ def hub(monkeypatch, tmp_path):
     threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
     monkeypatch.setattr(constants, "ENDPOINT", server.url)
     monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "no-token"))
-    monkeypatch.setattr(push, "WAITS", (0, 0))
+    monkeypatch.setattr(asking, "WAITS", (0, 0))
     for name, value in {
         "HF_ENDPOINT": server.url,
         "HF_TOKEN": TOKEN,
@@ -134,6 +142,110 @@ def test_train_checks_before_it_starts(
     monkeypatch.setenv("HF_TOKEN", token)
     assert cause in cli("train", colours, "--push", repo, "--out", tmp_path / "m").err
     assert not (tmp_path / "m.run").exists()
+
+
+@pytest.mark.parametrize(
+    ("faults", "told", "not_told"),
+    [
+        (
+            {"card_faults": [({"errors": [{"message": "bad licence"}]}, 400)]},
+            "bad licence",
+            "login",
+        ),
+        ({"card_faults": [(b"<html>Bad gateway</html>", 502)] * 3}, "To try again", "<html>"),
+        (
+            {"commit_faults": [{"content": b"<html>Down</html>", "status": 502}] * 3},
+            "502",
+            "<html>",
+        ),
+        (
+            {"commit_faults": [{"content": {"error": "Storage limit reached"}, "status": 403}]},
+            "Storage limit reached",
+            "login",
+        ),
+    ],
+)
+def test_a_refusal_is_explained_and_leaves_no_repository(faults, told, not_told, hub, cli, trained):
+    vars(hub).update(faults)
+    done = cli("push", trained, REPO)
+    assert done.status == 1 and told in done.err and not_told not in done.err and not hub.repos
+
+
+def test_a_repository_that_was_there_outlives_a_refusal(hub, cli, trained):
+    hub.repos["model", REPO] = {"private": True, "files": {".gitattributes": b""}, "commits": 0}
+    hub.commit_faults = [400]
+    assert cli("push", trained, REPO).status == 1 and hub.repos
+
+
+@pytest.mark.parametrize("header", [{"Retry_After": 41}, {"RateLimit": '"api";r=0;t=40'}])
+def test_the_hubs_own_wait_is_followed(header, hub, cli, trained, monkeypatch):
+    waits = []
+    monkeypatch.setattr(asking, "time", SimpleNamespace(sleep=waits.append))
+    hub.commit_faults = [{"content": {}, "status": 429, **header}]
+    assert (cli("push", trained, REPO).status, waits) == (0, [41])
+
+
+@pytest.mark.parametrize(
+    ("name", "permission", "may"),
+    [
+        ("someone", "repo.write", True),
+        ("someone", "repo.content.read", False),
+        ("someone/other", "repo.write", False),
+    ],
+)
+def test_a_fine_grained_token_is_checked_first(name, permission, may, hub, cli, tmp_path):
+    scope = {"entity": {"name": name}, "permissions": [permission, "discussion.write"]}
+    hub.token = {"role": "fineGrained", "fineGrained": {"global": [], "scoped": [scope]}}
+    done = cli(
+        "train", tmp_path / "nothing", "--push", REPO, "--model", tmp_path, "--out", tmp_path / "m"
+    )
+    assert ("may not write" not in done.err) == may
+
+
+def test_a_free_account_gets_a_static_space(hub, cli, trained):
+    hub.is_paid, command = False, ("push", trained, REPO, "--space", "someone/app")
+    done = cli(*command)
+    assert done.status == 0 and "require a PRO subscription" in done.err
+    space = hub.repos["space", "someone/app"]
+    assert (space["sdk"], space["private"]) == ("static", True)
+    assert {"index.html", "classifier.onnx"} < space["files"].keys()
+    space["private"] = False
+    assert "hands the model to every visitor" in cli(*command, "--public").err
+    assert space["commits"] == 1
+
+
+@pytest.mark.parametrize(
+    ("scaling", "shape"),
+    [
+        (Scaling(12), (36, 40)),
+        (Scaling(12), (36, 40, 3)),
+        (Scaling(12, ((100, 900), (0, 3000), (50, 4000)), (4, 1, 2)), (5, 36, 40)),
+        (Scaling(12, None, (2, 1)), (2, 36, 40)),
+    ],
+)
+def test_the_cards_snippet_is_right_for_deep_images(scaling, shape, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder = save_tiny("vit", tmp_path / "m", Preprocessing((32, 32), scaling=scaling))
+    values = np.random.default_rng(0).integers(4096, size=shape, dtype=np.uint16)
+    tifffile.imwrite(
+        "photo.tif",
+        values,
+        photometric="rgb" if shape[-1] == 3 else "minisblack",
+        metadata={"axes": {2: "YX", 3: "YXS" if shape[-1] == 3 else "CYX"}[len(shape)]},
+    )
+    snippet = re.search(r"```python\n(.*?)```", (folder / "README.md").read_text(), re.S)[1]
+    printed = []
+    exec(snippet.replace(card.MODEL_PLACEHOLDER, "m"), {"print": printed.append})
+    wanted = Classifier.from_pretrained(folder, dtype="float32").predict("photo.tif")
+    assert printed[0] == [
+        each | {"score": pytest.approx(each["score"], abs=0.005)} for each in wanted
+    ]
+
+
+def test_the_card_names_the_versions_that_the_package_needs(trained):
+    needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    named = re.findall(r"`(\w+>=[\d.]+)`", (trained / "README.md").read_text())
+    assert len(named) == 3 and set(named) < set(needed)
 
 
 def test_a_failed_push_leaves_the_trained_model(hub, cli, tiny, colours, tmp_path):

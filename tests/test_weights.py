@@ -11,7 +11,7 @@ from huggingface_hub import ModelCard
 from safetensors.torch import load_file, save_file
 
 from hf_vit import Classifier, HfVitError, load_image
-from hf_vit.inference.optimized.int8 import has_int8
+from hf_vit.inference.optimized.int8 import usable_weight_bits
 from hf_vit.weights.load import load_model
 
 RELEASED = ROOT / "tests" / "released"
@@ -245,7 +245,7 @@ def test_released_models_still_give_their_answers(folder):
     classifier = Classifier.from_pretrained(folder, device="cpu", dtype="float32")
     answer = classifier.probabilities(folder.parent / "input.png")[0]
     # The optimized answer was recorded in int8, and a CPU without VNNI runs that form in floats.
-    rounding = 0.02 if has_int8(classifier.runtime) else 0.04
+    rounding = 0.02 if usable_weight_bits(classifier.runtime) == 8 else 0.04
     assert answer == pytest.approx(expected, abs=rounding if folder.name == "optimized" else 1e-5)
     auto = transformers.AutoModelForImageClassification.from_pretrained(folder)
     torch.testing.assert_close(auto.state_dict(), classifier.model.state_dict())

@@ -187,6 +187,9 @@ def _optimize(parser: Parser) -> None:
     parser.add_argument(
         "--max-drop", type=float, default=1.0, metavar="POINTS", help="of accuracy (default 1)"
     )
+    parser.add_argument(
+        "--minutes", type=_amount, default=10.0, help="for the search and a student (default 10)"
+    )
     parser.output("DIR", "the optimized model folder", required=True)
     parser.data_options()
     parser.runtime_options()
@@ -194,7 +197,8 @@ def _optimize(parser: Parser) -> None:
 
 def _export(parser: Parser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL)
-    parser.output("DIR", "for model.onnx, its labels and its preprocessing", required=True)
+    parser.output("DIR", "for classifier.onnx, model.onnx and their settings", required=True)
+    parser.flag("--int8", "a quarter of the size, and faster on a CPU")
 
 
 def _demo(parser: Parser) -> None:
@@ -221,6 +225,7 @@ def _push(parser: Parser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL)
     parser.add_argument("repo", metavar="REPO", help="owner/name")
     parser.add_argument("--space", metavar="REPO", help="also create a Space that serves it")
+    parser.flag("--static", "make that Space a free page that runs the model in the browser")
     parser.flag("--public", "let anyone see them")
     parser.flag("--overwrite", "replace another model, or app, that is there")
 

@@ -241,24 +241,33 @@ def convert(args: Namespace) -> Outcome:
 
 
 def optimize(args: Namespace) -> Outcome:
-    from hf_vit.optimize import run
+    from hf_vit.train.clock import Clock
+
+    clock = Clock(args.minutes)  # before the slow imports
+    from hf_vit.optimize import results, run
     from hf_vit.weights.folder import claimed
     from hf_vit.weights.load import load_model
 
     with claimed(args.out, args.overwrite), quiet_libraries():
         loaded = load_model(args.model)
         catalog = _catalog(args, loaded, needs_labels=False)
-        facts = run.optimize(loaded, catalog, args.out, args.max_drop, args.device, args.dtype)
-    return Outcome(facts | {"model": str(args.out)}, f"{run.describe(facts)}\nModel: {args.out}")
+        settings = (args.max_drop, args.device, args.dtype)
+        facts = run.optimize(loaded, catalog, args.out, clock, *settings)
+    text = f"{results.describe(facts)}\nModel: {args.out}"
+    return Outcome(facts | {"model": str(args.out)}, text)
 
 
 def export(args: Namespace) -> Outcome:
-    from hf_vit.inference.onnx import export_onnx
-    from hf_vit.weights.folder import ONNX_FILE
+    from hf_vit.inference.onnx.export import export_onnx
 
-    difference, file = export_onnx(args.model, args.out, args.overwrite), args.out / ONNX_FILE
-    text = f"Wrote {file}. Its logits are within {difference:.1e} of PyTorch's at batch 1 and 3."
-    return Outcome({"onnx": str(file), "max_difference": difference}, text)
+    facts = export_onnx(args.model, args.out, args.overwrite, args.int8)
+    text = (
+        f"Form: {facts['form']}.\n"
+        f"Wrote {facts['classifier']} ({facts['megabytes']:.1f} MB) for pictures, and "
+        f"{facts['onnx']} for pixel values.\n"
+        f"Its logits are within {facts['max_difference']:.1e} of PyTorch's at batch 1 and 3."
+    )
+    return Outcome(facts, text)
 
 
 def demo(args: Namespace) -> Outcome:
@@ -279,9 +288,10 @@ def teach(args: Namespace) -> Outcome:
 
 
 def push(args: Namespace) -> Outcome:
+    from hf_vit.demo.static import static_page
     from hf_vit.weights.push import Destination
 
-    destination = Destination(args.repo, args.space, args.public, args.overwrite)
+    destination = Destination(args.repo, args.space, args.public, args.overwrite, args.static)
     with quiet_libraries():
-        links = destination.push(args.model)
+        links = destination.push(args.model, static_page)
     return Outcome(links, "\n".join(f"{kind.capitalize()}: {url}" for kind, url in links.items()))

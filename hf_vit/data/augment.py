@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torchvision.transforms import v2
 
 from hf_vit.data.preprocess import send
+from hf_vit.data.trivial_augment import distortions, recolour
 
-DRAWS = 10
+DRAWS = 12  # for each image: 7 for its crop and flips, 3 for its colours, 2 for TrivialAugment
 
 
 def blend(batch: Tensor, share: Tensor | float) -> Tensor:
@@ -17,11 +17,16 @@ def blend(batch: Tensor, share: Tensor | float) -> Tensor:
     return batch.lerp(batch.roll(1, 0), share)
 
 
-def _sampling_grid(warps: Tensor, height: int, width: int) -> Tensor:
-    """`F.affine_grid`, as a sum of rows and columns, which is ten times as fast on a CPU."""
+def _warped(levels: Tensor, warps: Tensor, height: int, width: int) -> Tensor:
+    """Beyond its edges, a picture repeats its border."""
+    # `F.affine_grid`, as a sum of rows and columns, which is ten times as fast on a CPU.
     ys, xs = ((torch.arange(n, device=warps.device) * 2 + 1) / n - 1 for n in (height, width))
     by_x, by_y, shift = warps[..., None, None].unbind(2)
-    return (by_x * xs + (by_y * ys[:, None] + shift)).permute(0, 2, 3, 1)
+    places = by_x * xs + (by_y * ys[:, None] + shift)
+    # `padding_mode="border"` does the same, but Apple's GPUs lack it.
+    for along, side in zip(places.unbind(1), (levels.shape[3], levels.shape[2]), strict=True):
+        along.clamp_(1 / side - 1, 1 - 1 / side)
+    return F.grid_sample(levels, places.permute(0, 2, 3, 1), align_corners=False)
 
 
 @dataclass(frozen=True)
@@ -45,15 +50,14 @@ class Augmentation:
         `draws` [batch, DRAWS] are uniform from 0 to 1. They come from outside so that an image's
         luck does not depend on its batch.
         """
+        levels, warps = pixels.float(), self._warps(draws)
         if self.trivial:
-            augment = v2.TrivialAugmentWide(interpolation=v2.InterpolationMode.BILINEAR)
-            pixels = torch.stack([augment(image) for image in pixels])
-        levels, draws = pixels.float(), send(draws, pixels.device)
-        if self.min_crop < 1 or self.flips != "none" or size != levels.shape[-2:]:
-            grid = _sampling_grid(self._warps(draws), *size)
-            levels = F.grid_sample(levels, grid, padding_mode="border", align_corners=False)
+            levels = recolour(levels, draws[:, 10:])
+            warps = warps @ distortions(draws[:, 10:], *levels.shape[-2:])
+        if self.trivial or self.min_crop < 1 or self.flips != "none" or size != levels.shape[-2:]:
+            levels = _warped(levels, send(warps, pixels.device), *size)
         if self.colour:
-            factors = 1 + self.colour * (2 * draws[:, 7:] - 1)
+            factors = send(1 + self.colour * (2 * draws[:, 7:10] - 1), pixels.device)
             brightness, contrast, saturation = factors.T[..., None, None, None]
             # All three are linear, so they make one pass over the colours.
             grey, gain = levels.mean(1, keepdim=True), brightness * contrast

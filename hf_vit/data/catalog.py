@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from hf_vit.data.checking import check_images
+from hf_vit.data.checking import Processes, check_images
 from hf_vit.data.examples import VALIDATION_SHARE, DataOptions, Example
 from hf_vit.data.files import File, Skipped
 from hf_vit.data.images import EXTENSIONS
@@ -189,6 +189,7 @@ def load_catalog(
     needs_labels: bool = False,
     already_checked: set[bytes] | None = None,
     scale: Scale | None = None,
+    processes: Processes | None = None,
 ) -> Catalog:
     """`scaling` and `scale` are those of a model that will read the images."""
     options, scaling = options or DataOptions(), scaling or Scaling()
@@ -207,7 +208,7 @@ def load_catalog(
     if not has_slides:
         to_check = [example for example in layout.examples if example.problem is None]
         checked = set() if already_checked is None else already_checked
-        scaling = check_images(to_check, scaling, checked)
+        scaling = check_images(to_check, scaling, checked, processes or Processes())
     readable = [example for example in layout.examples if example.problem is None]
     # No labels can be an answer in a multi-label task, but not for a whole split.
     with_labels = {example.split for example in readable if example.labels}

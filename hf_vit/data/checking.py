@@ -1,8 +1,10 @@
 """The pass that decodes and hashes every image once, and settles how deep ones are scaled."""
 
 import hashlib
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import Any, NamedTuple
 
 from hf_vit.console import progress
 from hf_vit.data.examples import Example, Source
@@ -15,6 +17,14 @@ from hf_vit.errors import HfVitError
 DIGEST_BYTES = 16
 
 
+class Processes(NamedTuple):
+    """Those that list the same images, and so can share the checking. By default there is one."""
+
+    rank: int = 0
+    world: int = 1
+    gather: Callable[[list[Any]], list[Any]] = list  # joins every process's list, in their order
+
+
 def digest_of(source: Source) -> bytes:
     """Tells a file by its content, whatever it is called."""
     with source.stream() as stream:
@@ -24,17 +34,25 @@ def digest_of(source: Source) -> bytes:
     return digest.digest()[:DIGEST_BYTES]
 
 
-def check_images(examples: list[Example], known: Scaling, already_checked: set[bytes]) -> Scaling:
+def check_images(
+    examples: list[Example], known: Scaling, already_checked: set[bytes], processes: Processes
+) -> Scaling:
     """Fill in each example's digest, or its problem. A model's `known` scale is kept.
 
     `already_checked` has the digests of images that are known to be readable and to need no
     scaling. They are not decoded again, and the others of that kind are added to it.
     """
     already_checked = set() if known.channels else already_checked
-    checks = map_ahead(
-        partial(_check, scaling=known, already_checked=already_checked), examples, 32
-    )
-    extents = list(progress("Checking images", checks, len(examples)))
+    rank, world, gather = processes
+    own = examples[rank::world]
+    checks = map_ahead(partial(_check, scaling=known, already_checked=already_checked), own, 32)
+    extents = list(progress("Checking images", checks, len(own)))
+    if world > 1:
+        found = [(each.digest, each.problem, x) for each, x in zip(own, extents, strict=True)]
+        by_rank, extents = gather([found]), []
+        for row, example in enumerate(examples):
+            example.digest, example.problem, extent = by_rank[row % world][row // world]
+            extents.append(extent)
     pairs = zip(examples, extents, strict=True)
     already_checked.update(
         example.digest for example, extent in pairs if not (extent or example.problem)

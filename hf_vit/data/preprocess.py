@@ -100,6 +100,15 @@ class Preprocessing:
         """The same colours, with nothing cropped away."""
         return replace(self, size=(side, side), resize=None)
 
+    def at_size(self, size: tuple[int, int]) -> Self:
+        """The same part of the picture, in another number of pixels."""
+        resize, scale = self.resize, size[0] / self.size[0]
+        if isinstance(resize, int):
+            resize = max(round(resize * scale), *size)
+        elif resize:
+            resize = max(round(resize[0] * scale), size[0]), max(round(resize[1] * scale), size[1])
+        return replace(self, size=size, resize=resize)
+
     @property
     def _min_side(self) -> int:
         """With half as much again in hand, a JPEG's own reduction barely changes the result."""

@@ -26,7 +26,8 @@ class Embedder:
         self.encoder = encoder.eval().requires_grad_(False)
         self.preprocessing, self.runtime = preprocessing, runtime
         self._packed: WeightCache = {}
-        runtime.place(encoder)
+        with runtime.turn():
+            runtime.place(encoder)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -34,8 +35,8 @@ class Embedder:
         with self.runtime.autocast(), frozen_weights(self._packed):
             yield
 
-    def batches(self, images: Iterable[ImageInput]) -> Iterator[Batch]:
-        size = self.runtime.batch_size(self.preprocessing)
+    def batches(self, images: Iterable[ImageInput], larger: int = 1) -> Iterator[Batch]:
+        size = larger * self.runtime.batch_size(self.preprocessing)
         return pixel_batches(images, self.preprocessing, size)
 
     def embed(self, pixels: Tensor, parts: Sequence[Part] | None = None) -> np.ndarray:
@@ -48,7 +49,7 @@ class Embedder:
                 return self.encoder.pooled(encoded)
             return torch.cat([encoded.parts[part] for part in parts], dim=1)
 
-        with torch.inference_mode(), self.running():
+        with self.runtime.turn(), torch.inference_mode(), self.running():
             features = within_memory(run, self.runtime.send(pixels)).float().cpu().numpy()
         if not np.isfinite(features).all():
             raise HfVitError("The model's features are not finite. Try --dtype float32.")

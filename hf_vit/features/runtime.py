@@ -1,25 +1,48 @@
 """Running a model on images: the device, the precision and the batches."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from threading import RLock
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from hf_vit.console import say
 from hf_vit.data.images import ImageInput, UnreadableImage
 from hf_vit.data.parallel import batched, map_ahead
 from hf_vit.data.preprocess import Preprocessing, send
 from hf_vit.errors import HfVitError
+from hf_vit.features.gpu_faults import driver_fault, kernel_fault
 from hf_vit.models.base import Encoder
 from hf_vit.models.fast import CPU_HAS_BF16
 
+T = TypeVar("T")
+
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+# Two threads at once on Apple's GPU can kill the process (PyTorch's issue 197805).
+ONE_THREAD_DEVICES, _ONE_THREAD = {"mps"}, RLock()
+
+_say_once = cache(say)
+
+
+def _accelerator() -> tuple[torch.device | None, str | None]:
+    """The GPU or, if one is there that cannot be used, the reason."""
+    found = torch.accelerator.current_accelerator(check_available=True)
+    if found is None:
+        return None, driver_fault()
+    fault = kernel_fault(0) if found.type == "cuda" else None
+    return (None if fault else found), fault
 
 
 def choose_device(name: str | torch.device | None = None) -> torch.device:
     """The one named, or else a GPU whenever there is one."""
-    found = torch.accelerator.current_accelerator(check_available=True)
+    found, fault = (None, None) if str(name) in ("cpu", "meta") else _accelerator()
+    if fault and name is None:
+        _say_once(f"Running on the CPU. {fault}")
+    elif fault and str(name).startswith("cuda"):
+        raise HfVitError(fault)
     try:
         device = torch.device(name or found or "cpu")
     except RuntimeError:
@@ -64,6 +87,10 @@ class Runtime(NamedTuple):
         kind = "cpu" if self.device.type == "meta" else self.device.type
         return torch.autocast(kind, torch.float16, enabled=self.dtype == torch.float16)
 
+    def turn(self) -> AbstractContextManager[Any]:
+        """Around all that one thread does on the device, from sending pixels to fetching results."""
+        return _ONE_THREAD if self.device.type in ONE_THREAD_DEVICES else nullcontext()
+
     def send(self, pixels: Tensor) -> Tensor:
         """Batches travel as uint8, a quarter the size of the floats they become."""
         return send(pixels, self.device)
@@ -74,14 +101,18 @@ class Runtime(NamedTuple):
         return max(1, min(4 * at_224, at_224 * 224**2 // (height * width)))
 
 
-def within_memory(run: Callable[[Tensor], Tensor], pixels: Tensor) -> Tensor:
+def within_memory(
+    run: Callable[[Tensor], T],
+    pixels: Tensor,
+    join: Callable[[list[T]], T] = torch.cat,  # type: ignore[assignment]
+) -> T:
     """`run(pixels)`, in halves for as long as the GPU has too little memory for it."""
     try:
         return run(pixels)
     except torch.OutOfMemoryError:
         if len(pixels) == 1:
             raise
-    return torch.cat([within_memory(run, half) for half in pixels.chunk(2)])
+    return join([within_memory(run, half, join) for half in pixels.chunk(2)])
 
 
 class Batch(NamedTuple):

@@ -74,6 +74,7 @@ class FeatureStore:
         parts: Sequence[Part],
         preprocessing: Preprocessing,
         runtime: Runtime,
+        read_only: bool = False,
     ) -> None:
         widths = [encoder.config.block_widths[part.block] for part in parts]
         starts = accumulate(widths, initial=0)
@@ -82,6 +83,8 @@ class FeatureStore:
         }
         self.row_type = np.dtype([("features", "<f2", sum(widths)), ("digest", f"V{DIGEST_BYTES}")])
         self.file = folder / f"{_key(encoder, parts, preprocessing, runtime)}.f16"
+        if read_only:
+            return
         folder.mkdir(parents=True, exist_ok=True)
         self.file.touch()
         size = self.file.stat().st_size
@@ -89,9 +92,10 @@ class FeatureStore:
             os.truncate(self.file, size - size % self.row_type.itemsize)
 
     def _rows(self) -> np.ndarray:
-        if not self.file.stat().st_size:
+        rows = self.file.stat().st_size // self.row_type.itemsize if self.file.exists() else 0
+        if not rows:
             return np.zeros(0, self.row_type)
-        return np.memmap(self.file, self.row_type, "r")
+        return np.memmap(self.file, self.row_type, "r", shape=rows)
 
     def _places(self) -> dict[bytes, int]:
         return {digest: row for row, digest in enumerate(self._rows()["digest"].tolist())}

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hf_vit.features.matrix import ROWS_AT_A_TIME, Matrix, in_chunks, standardized_sample
+from hf_vit.features.runtime import ONE_THREAD_DEVICES
 from hf_vit.heads.task import Targets
 from hf_vit.models.fast import product
 
@@ -65,7 +66,9 @@ class LinearProbe(ABC):
         device: Any = "cpu",
         on_step: Callable[[], object] = lambda: None,
     ) -> None:
-        self.targets, self.device, self.on_step = targets, device, on_step
+        # On Apple's GPU a fit could meet another thread's work, as `teach` has, and gains little.
+        self.device = "cpu" if torch.device(device).type in ONE_THREAD_DEVICES else device
+        self.targets, self.on_step = targets, on_step
         sample, self.mean, scale = standardized_sample(features)
         axes, variance = principal_axes(sample)
         # The inputs have a mean squared length of one, whatever the number of features.

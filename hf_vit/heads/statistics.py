@@ -90,15 +90,20 @@ class Distances:
         means = statistics.means[statistics.counts > 0]
         self.centre = means.mean(0)
         self.means = (means - self.centre) / self.scale
-        self.means_along_axes = self.means @ self.axes.T
+        along_axes = self.means @ self.axes.T
+        self.means_along_axes = along_axes, along_axes.square().sum(1)
         self.mean_lengths = self.means.square().sum(1)
 
     def __call__(self, features: Matrix) -> Tensor:
-        distances = []
-        for chunk in in_chunks(features):
-            images = (chunk - self.centre) / self.scale
-            lengths = images.square().sum(1, keepdim=True)
-            plain = lengths - 2 * product(images, self.means) + self.mean_lengths
-            along_axes = torch.cdist(product(images, self.axes), self.means_along_axes).square()
-            distances.append((plain - along_axes).amin(1))
-        return torch.cat(distances) / len(self.scale)
+        return torch.cat([self.of(chunk) for chunk in in_chunks(features)])
+
+    def of(self, features: Tensor) -> Tensor:
+        images = (features - self.centre) / self.scale
+        plain = _squared_distances(images, self.means, self.mean_lengths)
+        along_axes = _squared_distances(product(images, self.axes), *self.means_along_axes)
+        return (plain - along_axes).amin(1) / len(self.scale)
+
+
+def _squared_distances(points: Tensor, means: Tensor, mean_lengths: Tensor) -> Tensor:
+    """`mean_lengths` are squared too."""
+    return points.square().sum(1, keepdim=True) - 2 * product(points, means) + mean_lengths

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from hf_vit.heads.statistics import Distances, Statistics
-from hf_vit.heads.task import Task
+from hf_vit.heads.task import Targets, Task
 from hf_vit.weights.load import STATISTICS_FILE, Loaded, read_companion
 from hf_vit.weights.save import write_companion
 
@@ -37,7 +38,8 @@ def conformal_quantile(scores: np.ndarray, share: float) -> float | None:
 
 def distance_limit(distances: np.ndarray) -> float:
     """From held-out images' distances to the training images."""
-    return conformal_quantile(distances, FAMILIAR) or BEYOND_THE_FARTHEST * float(distances.max())
+    limit = conformal_quantile(distances, FAMILIAR) or BEYOND_THE_FARTHEST * float(distances.max())
+    return max(limit, 1e-6)  # Identical images lie at no distance, and it is divided by.
 
 
 def probability_floor(probabilities: np.ndarray, truth: np.ndarray, task: Task) -> float:
@@ -53,20 +55,61 @@ def are_sure(probabilities: np.ndarray, floor: float, task: Task) -> np.ndarray:
     return is_confident & (task.runner_up(probabilities) < floor)
 
 
+def verdicts_of(
+    strangeness: np.ndarray, probabilities: np.ndarray, floor: float, task: Task
+) -> list[str]:
+    is_sure = are_sure(probabilities, floor, task)
+    return np.where(strangeness > 1, UNKNOWN, np.where(is_sure, SURE, UNSURE)).tolist()
+
+
+def _statistics(tensors: dict[str, Tensor]) -> Statistics:
+    return Statistics(**{field.name: tensors[field.name] for field in fields(Statistics)})
+
+
 @dataclass
-class Verdicts:
+class Familiarity:
+    """How far from the training images an image may lie."""
+
     statistics: Statistics
     distance_limit: float
-    probability_floor: float
 
     @cached_property
     def distances(self) -> Distances:
         return Distances(self.statistics)
 
+    def __call__(self, features: Tensor) -> Tensor:
+        """Each image's strangeness: its distance, as a share of the limit."""
+        return self.distances(features) / self.distance_limit
+
+    @staticmethod
+    def fit(features: Tensor, targets: Targets, parts: Tensor) -> "Familiarity | None":
+        """Each part's distances to the others set the limit. None if the images are too few."""
+        distances = []
+        for part in parts.unique():
+            own, rest = parts == part, parts != part
+            if rest.any() and (others := Statistics.measure(features[rest], targets.take(rest))):
+                distances.append(Distances(others)(features[own]).numpy())
+        whole = Statistics.measure(features, targets) if distances else None
+        return whole and Familiarity(whole, distance_limit(np.concatenate(distances)))
+
+    def with_floor(self, probability_floor: float) -> "Verdicts":
+        return Verdicts(self.statistics, self.distance_limit, probability_floor)
+
+    def to_tensors(self) -> dict[str, Tensor]:
+        return asdict(self.statistics) | {"limit": torch.tensor(self.distance_limit)}
+
+    @staticmethod
+    def from_tensors(tensors: dict[str, Tensor]) -> "Familiarity":
+        return Familiarity(_statistics(tensors), tensors["limit"].item())
+
+
+@dataclass
+class Verdicts(Familiarity):
+    probability_floor: float
+
     def give(self, distances: np.ndarray, probabilities: np.ndarray, task: Task) -> list[str]:
-        is_unknown = distances > self.distance_limit
-        is_sure = are_sure(probabilities, self.probability_floor, task)
-        return np.where(is_unknown, UNKNOWN, np.where(is_sure, SURE, UNSURE)).tolist()
+        strangeness = distances / self.distance_limit
+        return verdicts_of(strangeness, probabilities, self.probability_floor, task)
 
     def save(self, folder: Path, loaded: Loaded) -> None:
         limits = torch.tensor([self.distance_limit, self.probability_floor], dtype=torch.float64)
@@ -77,7 +120,4 @@ class Verdicts:
     def of(cls, loaded: Loaded) -> "Verdicts | None":
         """None for a model that was saved without them."""
         tensors = read_companion(loaded, STATISTICS_FILE)
-        if tensors is None:
-            return None
-        statistics = Statistics(**{field.name: tensors[field.name] for field in fields(Statistics)})
-        return cls(statistics, *tensors["limits"].tolist())
+        return None if tensors is None else cls(_statistics(tensors), *tensors["limits"].tolist())

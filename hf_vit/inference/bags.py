@@ -24,10 +24,12 @@ def answer_bag(classifier: Classifier, tiles: Iterable[ImageInput]) -> BagAnswer
         raise HfVitError("This model answers for single images. Train it with --bags for this.")
     parts = []
     for batch in classifier.embedder.batches(tiles):
-        logits, features = classifier.forward(classifier.runtime.send(batch.whole()))
-        assert features is not None
-        distances = verdicts.distances(features.cpu()) if verdicts else torch.zeros(len(features))
-        parts.append((logits.cpu(), distances))
+        with classifier.runtime.turn():
+            output = classifier.forward(classifier.runtime.send(batch.whole()))
+            assert output.features is not None
+            logits, features = output.logits.cpu(), output.features.cpu()
+        distances = verdicts.distances(features) if verdicts else torch.zeros(len(features))
+        parts.append((logits, distances))
     if not parts:
         raise HfVitError("A bag needs at least one tile.")
     logits, distances = map(torch.cat, zip(*parts, strict=True))

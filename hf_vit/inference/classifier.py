@@ -2,10 +2,10 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, wraps
 from numbers import Integral
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias, TypeVar, cast
 
 import numpy as np
 import torch
@@ -18,17 +18,19 @@ from hf_vit.features.embedder import Embedder
 from hf_vit.features.runtime import Runtime, choose_device, within_memory
 from hf_vit.heads.pooling import Pooling
 from hf_vit.heads.task import task_of
-from hf_vit.heads.verdicts import Verdicts
+from hf_vit.heads.verdicts import Verdicts, verdicts_of
 from hf_vit.inference.close_calls import Output, close_calls, settled
 from hf_vit.inference.explain import attention, evidence
 from hf_vit.inference.explain.explanation import Explanation
-from hf_vit.inference.optimized.cascade import load_cascade
+from hf_vit.inference.optimized.stored import load_plan
 from hf_vit.models.base import ImageClassifier
 from hf_vit.weights.load import Loaded, load_model
 
 Images: TypeAlias = Any  # one `ImageInput`, or an iterable of them
 
 METHODS = ("evidence", "rollout", "attention")
+# A cascade takes this many times the usual batch, so that its later stages get more than one image.
+CASCADE_BATCHES = 4
 
 
 def likeliest(probabilities: np.ndarray, count: int) -> np.ndarray:
@@ -50,6 +52,18 @@ class Answer(NamedTuple):
     score: float  # its probability, or that of the least sure of those decisions
     verdict: str | None  # "sure", "unsure" or "unknown"; None if the model gives none
     probabilities: np.ndarray
+
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _in_turn(method: Method) -> Method:
+    @wraps(method)
+    def waiting(self: "Classifier", *arguments: Any, **options: Any) -> Any:
+        with self.runtime.turn():
+            return method(self, *arguments, **options)
+
+    return cast(Method, waiting)
 
 
 class Classifier:
@@ -76,16 +90,17 @@ class Classifier:
         self.loaded, self.folder = loaded, loaded.folder
         self.task, self.labels = task_of(loaded.model.config), list[str]()
         self.pooling = Pooling.of(loaded.model.config)
-        loaded.model.eval().requires_grad_(False).to(self.runtime.device)
-        self._cascade, self.verdicts = None, Verdicts.of(loaded)
+        with self.runtime.turn():
+            loaded.model.eval().requires_grad_(False).to(self.runtime.device)
+        plan = load_plan(loaded) if optimized else None
+        self._cascade = plan.cascade(loaded, self.runtime) if plan else None
+        self.verdicts = Verdicts.of(loaded)
+        answering = self._cascade or self.verdicts
+        self._probability_floor = answering.probability_floor if answering else None
         self._encoder: Any = torch.compile(loaded.encoder) if compile else loaded.encoder
         if isinstance(loaded.model, ImageClassifier):
             names = loaded.model.config.id2label
             self.labels = [str(names[index]) for index in range(len(names))]
-            if optimized and self.folder:
-                self._cascade = load_cascade(
-                    self.folder, loaded.model, self.preprocessing, self.runtime
-                )
         self.embedder = Embedder(loaded.encoder, self.preprocessing, self.runtime)
 
     @classmethod
@@ -100,7 +115,7 @@ class Classifier:
 
     @property
     def gives_verdicts(self) -> bool:
-        return self.verdicts is not None and self._cascade is None
+        return self._probability_floor is not None
 
     @cached_property
     def _spellings(self) -> list[dict[str, set[int]]]:
@@ -147,7 +162,7 @@ class Classifier:
         with torch.inference_mode():
             with self.embedder.running():
                 if self._cascade:
-                    return Output(within_memory(self._cascade, pixels), None)
+                    return within_memory(self._cascade, pixels, Output.joined)
                 features = within_memory(pooled, pixels).float()
             return Output(head(features), features)
 
@@ -167,23 +182,32 @@ class Classifier:
         return Answer(label, float(self.task.confidence(probabilities)), verdict, probabilities)
 
     def _close_calls(self, logits: Tensor) -> Tensor:
-        # An optimized form rounds to 8 bits or merges tokens, and so is as coarse as bf16.
-        dtype = torch.bfloat16 if self._cascade else self.runtime.dtype
-        return close_calls(logits, self.task, dtype)
+        is_coarse = self._cascade and self._cascade.is_coarse
+        return close_calls(logits, self.task, torch.bfloat16 if is_coarse else self.runtime.dtype)
 
-    def _answer_batch(self, pixels: Tensor) -> Iterator[Answer]:
-        logits, features = settled(self.forward, self.runtime.send(pixels), self._close_calls)
-        probabilities = self.activate(logits)
-        if self.verdicts is None or features is None:
+    @_in_turn
+    def _answer_batch(self, pixels: Tensor, features: list[Tensor] | None) -> Iterator[Answer]:
+        output = settled(self.forward, self.runtime.send(pixels), self._close_calls)
+        probabilities, strangeness = self.activate(output.logits), output.strangeness
+        if features is not None and output.features is not None:
+            features.append(output.features.cpu())
+        if self.verdicts and output.features is not None:
+            strangeness = self.verdicts(output.features.cpu())
+        if strangeness is None or (floor := self._probability_floor) is None:
             return map(self.answer_from, probabilities)
-        distances = self.verdicts.distances(features.cpu()).numpy()
-        verdicts = self.verdicts.give(distances, probabilities, self.task)
+        verdicts = verdicts_of(strangeness.numpy(), probabilities, floor, self.task)
         return map(self.answer_from, probabilities, verdicts)
 
-    def each(self, images: Iterable[ImageInput]) -> Iterator[tuple[str, Answer | UnreadableImage]]:
-        """Each image's name, and its answer or why it has none. In order, in flat memory."""
-        for sources, errors, pixels in self.embedder.batches(images):
-            answers = self._answer_batch(pixels) if len(pixels) else iter(())
+    def each(
+        self, images: Iterable[ImageInput], features: list[Tensor] | None = None
+    ) -> Iterator[tuple[str, Answer | UnreadableImage]]:
+        """Each image's name, and its answer or why it has none. In order, in flat memory.
+
+        `features` gathers what the head read of each batch. An optimized form adds none.
+        """
+        larger = CASCADE_BATCHES if self._cascade else 1
+        for sources, errors, pixels in self.embedder.batches(images, larger):
+            answers = self._answer_batch(pixels, features) if len(pixels) else iter(())
             for source, error in zip(sources, errors, strict=True):
                 yield name_of(source), error or next(answers)
 
@@ -230,6 +254,7 @@ class Classifier:
         ]
         return answers[0] if is_one_image(images) else answers
 
+    @_in_turn
     def explain(
         self,
         image: ImageInput,
@@ -267,6 +292,7 @@ class Classifier:
                 found = attention.one_block(self.model, self._input([decoded]), block, head, place)
         return self._explanation(image, decoded, found, target)
 
+    @_in_turn
     def explain_many(
         self, images: Sequence[ImageInput], targets: Sequence[int | None]
     ) -> list[Explanation]:

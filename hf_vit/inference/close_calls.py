@@ -23,6 +23,17 @@ SAME_ROUNDING = 1e-3
 class Output(NamedTuple):
     logits: Tensor
     features: Tensor | None  # that the head read; an optimized form reads others
+    strangeness: Tensor | None = None  # which that form gives in their place; see `Familiarity`
+
+    def put(self, rows: Tensor | list[int], other: "Output") -> None:
+        for ours, theirs in zip(self, other, strict=True):
+            if ours is not None and theirs is not None:
+                ours[rows] = theirs
+
+    @classmethod
+    def joined(cls, parts: list["Output"]) -> "Output":
+        fields = zip(*parts, strict=True)
+        return cls._make(None if each[0] is None else torch.cat(each) for each in fields)
 
     def finest(self) -> Tensor:
         return self.logits if self.features is None else self.features
@@ -47,9 +58,7 @@ def settled(
     for row in close:
         alone = forward(pixels[row, None])
         change = (alone.finest()[0] - output.finest()[row]).norm() / alone.finest().norm()
-        output.logits[row] = alone.logits[0]
-        if output.features is not None and alone.features is not None:
-            output.features[row] = alone.features[0]
+        output.put([row], alone)
         if row == close[0] and change < SAME_ROUNDING:
             break  # These kernels give the same at either size.
     return output

@@ -96,8 +96,10 @@ def resize_cells(
     if source.shape == target.shape:
         return values
     cells = values[..., source.prefix :].reshape(1, -1, *source.shape)
+    # Apple's GPUs cannot resize by area where the sides do not divide, nor antialias a gradient.
+    cells = cells.cpu() if cells.is_mps else cells
     cells = F.interpolate(cells.float(), target.shape, mode=mode, antialias=antialias)
-    cells = cells.reshape(*values.shape[:-1], -1).to(values.dtype)
+    cells = cells.reshape(*values.shape[:-1], -1).to(values)
     return torch.cat([values[..., : source.prefix], cells], dim=-1)
 
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hf_vit.inference.optimized.int8 import quantize_weight
+from hf_vit.inference.optimized.int8 import FUSED_GELUS, Quantization, quantize_weight
 from hf_vit.models.base import Encoder
 from hf_vit.models.layers import Mlp
 
@@ -12,6 +12,8 @@ from hf_vit.models.layers import Mlp
 MIGRATIONS = (0.5, 0.7, 0.9)
 # A layer whose output would be further off than this, relatively, stays in floats.
 WORST_ERROR = 0.08
+# One scale for all channels after GELU lets the kernel fuse it. That is worth this much more error.
+FUSED_ERROR = 1.5
 ROWS_A_BATCH = 96
 GELU_MINIMUM = -0.17
 
@@ -29,16 +31,23 @@ def _quantization(
     return torch.stack([1 / scale, (room - low / scale).round()]).bfloat16().float()
 
 
-def _error(layer: nn.Linear, quantization: Tensor, x: Tensor, exact: Tensor) -> float:
+def _one_scale(high: Tensor) -> Tensor:
+    """For all the channels after GELU."""
+    inverse_scale = (250 / (high.max().clamp(min=1) - GELU_MINIMUM)).bfloat16().float()
+    zero_point = (-GELU_MINIMUM * inverse_scale).ceil()
+    return torch.stack([inverse_scale, zero_point])[:, None].repeat(1, len(high))
+
+
+def _error(layer: nn.Linear, quantization: Tensor, bits: int, x: Tensor, exact: Tensor) -> float:
     inverse_scale, zero_point = quantization
-    weight, scales = quantize_weight(layer, 1 / inverse_scale)
+    weight, scales = quantize_weight(layer, 1 / inverse_scale, bits)
     codes = (x * inverse_scale + zero_point).round().clamp(0, 255) - zero_point
     off = F.linear(codes, weight) * scales - exact
     return (off.norm(dim=1) / exact.norm(dim=1).clamp(min=1e-9)).square().mean().sqrt().item()
 
 
 @torch.no_grad()
-def choose_quantization(encoder: Encoder, batches: list[Tensor]) -> dict[str, Tensor]:
+def choose_quantization(encoder: Encoder, batches: list[Tensor], bits: int) -> Quantization:
     """For the layers of an fp32 encoder that bear int8, from batches of normalized pixels."""
     layers = {
         n: m for n, m in encoder.blocks.named_modules(prefix="blocks") if type(m) is nn.Linear
@@ -58,6 +67,7 @@ def choose_quantization(encoder: Encoder, batches: list[Tensor]) -> dict[str, Te
         hook.remove()
     mlps = [each for each in encoder.modules() if isinstance(each, Mlp)]
     chosen, after_gelu = {}, {mlp.fc2 for mlp in mlps if mlp.activation != "swiglu"}
+    fusable = {mlp.fc2 for mlp in mlps if mlp.activation in FUSED_GELUS}
     for name, layer in layers.items():
         lows, highs, rows = map(torch.cat, zip(*seen[layer], strict=True))
         rows = rows[:: -(-len(rows) // 256)]
@@ -67,7 +77,12 @@ def choose_quantization(encoder: Encoder, batches: list[Tensor]) -> dict[str, Te
             _quantization(layer, low.clamp(max=GELU_MINIMUM) if sparse else low, high, each, sparse)
             for each in MIGRATIONS
         ]
-        errors = [_error(layer, quantization, rows, exact) for quantization in tried]
-        if min(errors) <= WORST_ERROR:
-            chosen[name] = tried[errors.index(min(errors))]
-    return chosen
+        errors = [_error(layer, each, bits, rows, exact) for each in tried]
+        best, error = tried[errors.index(min(errors))], min(errors)
+        if layer in fusable:
+            shared_error = _error(layer, _one_scale(high), bits, rows, exact)
+            if shared_error <= min(WORST_ERROR, FUSED_ERROR * error):
+                best = _one_scale(high)
+        if error <= WORST_ERROR:
+            chosen[name] = best
+    return Quantization(chosen, bits)

@@ -1,87 +1,62 @@
-"""`hf-vit optimize`: measure the forms, choose, confirm on other images, save."""
+"""`hf-vit optimize`: try the forms, train a student, chain the best, confirm on other images."""
 
 import copy
 import math
-import random
-from dataclasses import replace
-from itertools import chain, cycle
 from pathlib import Path
 from typing import Any
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
-
 from hf_vit.console import say
-from hf_vit.data.catalog import Catalog, classes_of
+from hf_vit.data.catalog import Catalog
 from hf_vit.data.examples import Example
-from hf_vit.data.splits import assign_folds, units
 from hf_vit.errors import HfVitError
+from hf_vit.features.kept import kept_features
 from hf_vit.features.runtime import pixel_batches
 from hf_vit.inference.classifier import Classifier
-from hf_vit.inference.optimized.cascade import Cascade, save_plan
-from hf_vit.inference.optimized.int8 import has_int8, quantized
-from hf_vit.models.base import Encoder
-from hf_vit.optimize.forms import Trials, sizes, timed
-from hf_vit.optimize.quantization import choose_quantization
-from hf_vit.optimize.search import Baseline, plans
-from hf_vit.reports.intervals import wilson_interval
-from hf_vit.reports.scoring import match_classes, truth_of
+from hf_vit.inference.optimized.stored import Plan
+from hf_vit.optimize.budget import images_needed, spendable
+from hf_vit.optimize.confirm import Confirmation
+from hf_vit.optimize.forms import Trials, timed
+from hf_vit.optimize.images import (
+    FEWEST_IMAGES,
+    Images,
+    Views,
+    answered,
+    most_telling,
+    original_features,
+    shared_out,
+    usable_images,
+)
+from hf_vit.optimize.results import Found, facts_of, save_exact, save_found
+from hf_vit.optimize.student import add_student
+from hf_vit.reports.scoring import NO_RECORD
+from hf_vit.train.clock import Clock
+from hf_vit.train.earlier import was_trained_here, whole_record
+from hf_vit.train.job import Job, join_processes
+from hf_vit.train.options import Options
+from hf_vit.weights.folder import remove_work
 from hf_vit.weights.load import Loaded
-from hf_vit.weights.save import new_copy, record_of
 
-MOST_IMAGES, FEWEST_IMAGES, CALIBRATION_IMAGES = 1200, 6, 32
-
-
-def _choose_images(
-    catalog: Catalog, classifier: Classifier
-) -> tuple[list[Example], list[Example], dict[str, int] | None]:
-    """Images to search on and images to confirm on, and their classes' ids if they have labels."""
-    images, ids = catalog.split("train", "validation"), None
-    if len(classes_of(images)) > 1:
-        ids = match_classes(classes_of(images), classifier)
-        images = [each for each in images if all(label in ids for label in each.labels or ())]
-    else:  # A lone folder's name is no label.
-        images += [example for example in catalog.unlabelled if example.split != "test"]
-    record = record_of(classifier.loaded)
-    fresh = [each for each in images if not record or each.digest not in record.digests]
-    if 2 * len(fresh) >= min(len(images), MOST_IMAGES):
-        images = fresh
-    else:
-        say("The model was trained on these images, so new ones may lose more.")
-    together = units(images)
-    if len(together) < FEWEST_IMAGES:
-        raise HfVitError(
-            f"{catalog.name} has {len(together)} distinct images or groups outside a test split, "
-            f"which is never searched on. Give at least {FEWEST_IMAGES}; hundreds are better."
-        )
-    random.Random(0).shuffle(together)
-    confirm = _in_turns(together[::3], MOST_IMAGES // 3)
-    del together[::3]
-    search = _in_turns(together, 2 * MOST_IMAGES // 3)
-    return [images[n] for n in search], [images[n] for n in confirm], ids
+MOST_IMAGES, SEARCH_IMAGES = 20_000, 300
+# Confirmation gets this many times the images that a form with no loss at all would need. It then
+# allows a loss of nearly half the budget. Each doubling would add only a seventh.
+CONFIRMATION_SURPLUS, MOST_CONFIRMATION_IMAGES = 2.5, 10_000
+# Of the time, the original may take these shares to read new images and to answer the search
+# images and the confirmation's. Trying the forms takes about four times as long as the second.
+READING_SHARE, SEARCH_SHARE, CONFIRMATION_SHARE = 0.25, 0.04, 0.25
+TRIALS_END = 0.55
+# A smaller saving of time is not worth any risk, and is lost as soon as the images are harder.
+LEAST_SAVING = 0.15
 
 
-def _in_turns(groups: list[list[int]], most: int) -> list[int]:
-    """One of each group, then a second of each, so that no large group crowds the others out."""
-    chance = random.Random(0)
-    turns = (enumerate(chance.sample(group, min(most, len(group)))) for group in groups)
-    return [n for _, n in sorted(chain(*turns), key=lambda pair: pair[0])[:most]]
-
-
-def _quantization(original: Encoder, classifier: Classifier, pixels: Tensor) -> dict[str, Tensor]:
-    """Every second batch is small, since the same quantization serve every size."""
-    own, *smaller = sizes(classifier)
-    both = cycle([own, *smaller[1:2]])
-    batches = classifier.preprocessing.normalize(pixels[:CALIBRATION_IMAGES]).split(4)
-    resized = [F.interpolate(x, next(both), mode="bicubic", antialias=True) for x in batches]
-    return choose_quantization(original, resized)
+class Declined(Exception):
+    """No faster form can be shown to keep the budget. The message says why."""
 
 
 def optimize(
     loaded: Loaded,
     catalog: Catalog,
     out: Path,
+    clock: Clock,
     max_drop: float = 1.0,
     device: str | None = None,
     dtype: str | None = None,
@@ -91,83 +66,129 @@ def optimize(
         raise HfVitError("--max-drop is in points, from 0 to 100.")
     if loaded.model.config.bag_pooling or catalog.has_bags:
         raise HfVitError("Optimizing is for models and data of single images, not of bags.")
-    classifier = Classifier(copy.deepcopy(loaded), device, dtype, optimized=False)
-    original, runtime = loaded.require_head(), classifier.runtime
-    search, confirm, ids = _choose_images(catalog, classifier)
-
-    def read(images: list[Example]) -> tuple[Tensor, Tensor | None]:
-        parts = pixel_batches((each.source for each in images), loaded.preprocessing, 64)
-        pixels, classes = torch.cat([part.whole() for part in parts]), len(classifier.labels)
-        return pixels, torch.from_numpy(truth_of(images, ids, classes)) if ids else None
-
-    say(f"Searching on {len(search):,} images; {len(confirm):,} others will confirm the result.")
-    pixels, truth = read(search)
-    quantization = _quantization(original.encoder, classifier, pixels) if has_int8(runtime) else {}
-    int8 = quantized(original.encoder, quantization, runtime.dtype) if quantization else None
-    cascade = Cascade(classifier.model, loaded.preprocessing, [], int8)
-    # The heads learn the original's logits, so labels play no part in their folds.
-    folds = torch.tensor(assign_folds([replace(each, labels=None) for each in search], 5, 0))
-    trials = Trials(classifier, cascade, pixels, truth, folds)
-    candidates = plans(trials.run(), trials.baseline, max_drop / 100)
-
-    pixels, truth = read(confirm)
-    before, seconds_before = timed(classifier, classifier.logits, pixels)
-    check, rejected = Baseline(before, truth, classifier.task), []
-    for plan in {str(plan): plan for plan in candidates}.values():
-        cascade.stages = [stage.to(runtime.device) for stage in plan.stages]
-        after, seconds = timed(classifier, cascade, pixels)
-        losses = check.losses(after)
-        drop = 100 * losses.mean().item()
-        if losses.sum() <= round(max_drop / 100 * len(losses)):  # Images come whole.
-            break
-        say(f"{plan}: lost {drop:.1f} points on the other images. Trying a safer one.")
-        rejected.append(str(plan))
-    facts = {
-        "form": str(plan),
-        "measure": "agreement" if ids is None else "accuracy",
-        "images_per_second": {"before": 1 / seconds_before, "after": 1 / seconds},
-        "score": {"before": check.score(before), "after": check.score(after)},
-        "drop": drop,
-        "drop_upper_bound": 100 * _upper_bound(losses),
-        "max_drop": max_drop,
-        "search_images": len(search),
-        "confirmation_images": len(confirm),
-        "rejected": rejected,
-        "tried": [
-            {
-                "form": str(trial.stage.form),
-                "images_per_second": 1 / trial.seconds,
-                "score": trials.baseline.score(trial.logits),
-            }
-            for trial in trials.done
-        ],
-    }
-    with new_copy(loaded, out) as folder:
-        uses_int8 = any(stage.form.int8 for stage in plan.stages)
-        save_plan(folder, original, plan.stages, quantization if uses_int8 else {}, facts)
-    return facts
+    loaded.require_head()
+    options = Options(device=device, dtype=dtype, min_crop=0.5, colour_jitter=0.2)
+    job = Job(options, *join_processes(options), out, clock)
+    search = Search(job, loaded, catalog, min(max_drop / 100, 0.999))
+    try:
+        found = search.run()
+    except Declined as why:
+        facts = {"form": "the original", "drop": 0.0, "drop_upper_bound": 0.0, "declined": str(why)}
+        save_exact(loaded, out)
+    else:
+        facts = facts_of(found, max_drop)
+        save_found(loaded, found, facts, out)
+    remove_work(out)
+    return facts | {"max_drop": max_drop} | search.facts()
 
 
-def _upper_bound(losses: Tensor) -> float:
-    """On the true drop, with 95% confidence (after Newcombe's interval for a difference)."""
-    count, broken, mended = len(losses), int((losses > 0).sum()), int((losses < 0).sum())
-    above = wilson_interval(broken, count, 0.9)[1] - broken / count
-    below = mended / count - wilson_interval(mended, count, 0.9)[0]
-    return (broken - mended) / count + math.hypot(above, below)
+class Search:
+    def __init__(self, job: Job, loaded: Loaded, catalog: Catalog, budget: float) -> None:
+        """Reads the images, and shares them out."""
+        self.job, self.loaded, self.budget = job, loaded, budget
+        device, dtype = job.options.device, job.options.dtype
+        self.classifier = Classifier(copy.deepcopy(loaded), device, dtype, optimized=False)
+        self.record, self.tried = whole_record(loaded), list[dict[str, Any]]()
+        if was_trained_here(loaded) and not self.record.is_complete:
+            say(NO_RECORD)
+        examples, ids = usable_images(catalog, self.classifier)
+        examples = most_telling(examples, self.record)[:MOST_IMAGES]
+        self.seconds_an_image = self._seconds_an_image(examples)
+        images = self._read(examples, ids)
+        wanted = min(CONFIRMATION_SURPLUS * images_needed(budget), MOST_CONFIRMATION_IMAGES)
+        confirm_rows = min(math.ceil(wanted), self._affordable(CONFIRMATION_SHARE))
+        search_rows = min(SEARCH_IMAGES, self._affordable(SEARCH_SHARE))
+        self.learn, search, confirm = shared_out(images, search_rows, confirm_rows)
+        self.search, self.confirm = Views.of(search, search_rows), Views.of(confirm, confirm_rows)
 
+    def facts(self) -> dict[str, Any]:
+        return {
+            "student_images": len(self.learn.examples),
+            "search_images": len(self.search.images.examples),
+            "confirmation_images": len(self.confirm.images.examples),
+            "tried": self.tried,
+        }
 
-def describe(facts: dict[str, Any]) -> str:
-    speed, score = facts["images_per_second"], facts["score"]
-    lines = [
-        f"Chosen: {facts['form']}.",
-        f"On {facts['confirmation_images']:,} images that the search did not see: "
-        f"{speed['before']:.1f} → {speed['after']:.1f} images/s "
-        f"({speed['after'] / speed['before']:.1f}×), "
-        f"{facts['measure']} {score['before']:.1%} → {score['after']:.1%}.",
-    ]
-    if facts["drop_upper_bound"] > facts["max_drop"]:
-        lines.append(
-            f"Those are too few to be sure: the drop could reach {facts['drop_upper_bound']:.1f} "
-            "points. `hf-vit evaluate` on more images narrows that."
+    def run(self) -> Found:
+        self._require_enough_images()
+        search, confirm, preprocessing = self.search, self.confirm, self.loaded.preprocessing
+        say(
+            f"Searching on {len(search.images.examples):,} images. "
+            f"{len(confirm.images.examples):,} others will confirm the result."
         )
-    return "\n".join(lines)
+        deadline = self.job.clock.began + self._seconds(TRIALS_END)
+        allowed = spendable(self.budget, confirm.likely_worth)
+        trials = Trials(self.classifier, search, self.seconds_an_image, deadline, allowed)
+        self.tried = trials.table
+        quantization = trials.try_own_forms(self.loaded.encoder)
+        reference = confirm.reference(self.classifier)
+        student, base = add_student(self.job, self.loaded, trials, self.learn, len(confirm))
+        chain = trials.fastest_chain()
+        if not chain.trials:
+            raise Declined("No cheaper form answers enough like it to save any time.")
+        confirmation = Confirmation.run(trials, confirm, reference, chain, preprocessing)
+        result, slowest = confirmation.fastest_within(self.budget), 1 - LEAST_SAVING
+        if result is None or confirmation.seconds(result) > slowest * self.seconds_an_image:
+            raise Declined(
+                f"On {len(confirm.images.examples):,} images, no faster form could be shown to "
+                "keep the budget. More images may help, even without labels, or a larger --max-drop."
+            )
+        alone = confirmation.as_ordinary_model(result, self.budget)
+        confirmation, result = alone or (confirmation, result)
+        stages = confirmation.stages(result, search.images)
+        has_verdicts = all(stage.familiarity for stage in stages)
+        if not any(stage.form.int8 and not stage.form.student for stage in stages):
+            quantization = quantization._replace(layers={})
+        if not any(stage.form.student for stage in stages):
+            student = base = None
+        floor = confirmation.probability_floor(result) if has_verdicts else None
+        plan, learnt = Plan(stages, quantization, student, floor), self.learn.examples
+        return Found(
+            plan=plan,
+            confirmation=confirmation,
+            result=result,
+            stands_alone=alone is not None,
+            student_base=base,
+            student_images=learnt if student else [],
+            search_images=search.images.examples,
+        )
+
+    def _seconds(self, share: float) -> float:
+        return share * 60 * (self.job.clock.minutes or 0)
+
+    def _affordable(self, share: float) -> int:
+        """The images that the original answers in this share of the time."""
+        return max(FEWEST_IMAGES, int(self._seconds(share) / self.seconds_an_image))
+
+    def _seconds_an_image(self, examples: list[Example]) -> float:
+        """The better of two tries, since every form's speed is set against it."""
+        classifier = self.classifier
+        size = max(1, classifier.runtime.batch_size(classifier.preprocessing) // 2)
+        sources = (each.source for each in examples[:size])
+        [batch] = pixel_batches(sources, classifier.preprocessing, size)
+        return min(timed(classifier, classifier.logits, batch.whole())[1] for _ in range(2))
+
+    def _read(self, examples: list[Example], ids: dict[str, int]) -> Images:
+        """All whose features training has kept, and as many others as there is time for."""
+        store = kept_features(self.loaded, self.job.runtime)
+        digests = [each.digest for each in examples]
+        missing = set(store.missing(digests) if store else digests)
+        new = [digest for digest in digests if digest in missing]
+        too_late = set(new[self._affordable(READING_SHARE) :])
+        examples = [each for each in examples if each.digest not in too_late]
+        features = original_features(self.classifier, store, examples)
+        return answered(self.classifier, examples, features, ids, self.record)
+
+    def _require_enough_images(self) -> None:
+        needed = images_needed(self.budget)
+        if self.confirm.likely_worth >= needed:
+            return
+        if needed > MOST_CONFIRMATION_IMAGES:
+            raise Declined("So small a --max-drop would take too many images to show.")
+        if self._affordable(READING_SHARE) < 1.5 * needed:
+            raise Declined(f"Confirming takes {needed:,} images or more. Raise --minutes for them.")
+        tuned = " that the encoder was not tuned on" if self.record.tuned_on else ""
+        raise Declined(
+            f"There are too few images{tuned} to show that a form keeps the budget. "
+            f"Give {round(3 * needed, -1):,} or more. They need no labels."
+        )

@@ -1,108 +1,139 @@
-"""Which form, or pair of forms, is fastest within the budget."""
+"""Which forms to chain, and how sure each must be before it answers."""
 
-from dataclasses import dataclass, replace
-from itertools import product
+import math
+from dataclasses import dataclass
+from itertools import combinations
+from typing import NamedTuple
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from hf_vit.heads.task import Task
+from hf_vit.heads.calibration import fit_temperature
+from hf_vit.heads.task import SINGLE_LABEL, Targets
 from hf_vit.inference.optimized.cascade import Stage
+from hf_vit.optimize.budget import Reference, upper_bound
+from hf_vit.reports.intervals import independent_count
 
-# The search picks whatever was luckiest on its images, so it may spend only part of the budget.
-SPENDABLE = 0.7
-# A smaller saving of time is not worth any risk, and is lost as soon as the images are harder.
-LEAST_SAVING = 0.15
+# The most that a form may expect to lose on an image that it answers, from cautious to careless.
+TOLERANCES = np.geomspace(1e-4, 0.5, 48).tolist()
+MOST_CHEAP_STAGES = 3
+# A stage must save this share of the time, since the few images that reach it run less efficiently.
+STAGE_OVERHEAD = 0.05
+# Losses are too rare to show how alike a group's images fare, so the hardest images stand in.
+HARD_SHARE = 0.05
+# However independent a group's images look, the next group may fail as a whole.
+MOST_COUNTED_IN_A_GROUP = 10
 
 
 @dataclass(eq=False)
 class Trial:
+    """A form on the search images."""
+
     stage: Stage
-    logits: Tensor  # for each search image, from a head that was not fitted to it
+    logits: Tensor  # from heads that were not fitted to these images
     seconds: float  # an image
+    features: Tensor
 
 
-@dataclass
-class Baseline:
-    """The original model's answers, which each form is compared with."""
+class Doubt(NamedTuple):
+    """A form's expected loss on an image, as a logistic curve of its margin there.
 
-    original: Tensor  # logits
-    truth: Tensor | None  # booleans [images, classes]; without them, the original is the truth
-    task: Task
+    The curve is fitted to all changed answers, which are many more than those with wide margins.
+    """
 
-    def right(self, logits: Tensor) -> Tensor:
-        answers, original = (
-            self.task.probabilities(each).numpy() for each in (logits, self.original)
-        )
-        truth = self.task.decide(original) if self.truth is None else self.truth.numpy()
-        return torch.from_numpy(self.task.is_right(answers, truth)).float()
+    slope: float
+    cost: float  # of a changed answer
 
-    def score(self, logits: Tensor) -> float:
-        return self.right(logits).mean().item()
+    @classmethod
+    def of(cls, logits: Tensor, reference: Reference) -> "Doubt":
+        differs, log_odds = reference.differs(logits), _log_odds(reference.task.margins(logits))
+        targets = Targets(SINGLE_LABEL, differs.long(), torch.ones(len(logits)), 2)
+        slope = fit_temperature(F.pad(log_odds[:, None], (0, 1)), targets).factor
+        return cls(slope, float((reference.losses(logits).sum() + 0.5) / (differs.sum() + 1)))
 
-    def losses(self, logits: Tensor) -> Tensor:
-        """1 for each answer that was right and is now wrong, and −1 for the reverse."""
-        return self.right(self.original) - self.right(logits)
+    def __call__(self, margins: Tensor) -> Tensor:
+        return self.cost * (-self.slope * _log_odds(margins)).sigmoid()
 
-    def risks(self, logits: Tensor) -> Tensor:
-        """As `losses`, but less a matter of luck: half is what the original expects to lose.
-
-        A near tie that falls the other way then counts half, and so does a mistake put right.
-        """
-        losses = self.losses(logits)
-        if self.truth is None or not self.task.is_exclusive:
-            return losses
-        chances = self.original.softmax(1)
-        expected = chances.amax(1) - chances.gather(1, logits.argmax(1, keepdim=True))[:, 0]
-        return (losses + expected) / 2
+    def margin_for(self, tolerance: float) -> float:
+        log_odds = math.log(max(1, self.cost / tolerance - 1)) / self.slope
+        return math.tanh(log_odds / 2)
 
 
-@dataclass
-class Plan:
-    stages: list[Stage]
-    seconds: float
-    passed_on: float = 0.0
-
-    def __str__(self) -> str:
-        first, *rest = (stage.form for stage in self.stages)
-        return (
-            f"{first}, then {rest[0]} for the {self.passed_on:.0%} least sure"
-            if rest
-            else str(first)
-        )
+def _log_odds(margins: Tensor) -> Tensor:
+    return 2 * margins.clamp(max=1 - 1e-6).atanh()
 
 
-def plans(trials: list[Trial], baseline: Baseline, budget: float) -> list[Plan]:
-    """The fastest plan within the budget, then ever safer ones, down to the original."""
-    original, count = trials[0], len(baseline.original)
-    # A threshold that lets k of n images go wrong lets (k + 1) / (n + 1) of new ones go wrong.
-    allowed = max(0.0, SPENDABLE * budget * (count + 1) - 1) + 0.5 * (budget > 0)
-    risks = {trial: baseline.risks(trial.logits) for trial in trials}
-    ranked = {t: baseline.task.margins(t.logits).sort(descending=True) for t in trials}
-    passing = [trial for trial in trials if risks[trial].sum() <= allowed]
+class Chain(NamedTuple):
+    """Cheap forms, the cheapest first. What none of them answers goes to the original."""
 
-    def pair(first: Trial, second: Trial, risk: float, usage: float) -> Plan | None:
-        """The first answers the surest images: a share `usage` of what the risk allows."""
-        sureness, order = ranked[first]
-        totals = risks[second].sum() + (risks[first] - risks[second])[order].cumsum(0)
-        kept = int((totals <= risk).cumprod(0).sum() * usage)
-        if not kept:
-            return None
-        share = (sureness < sureness[kept - 1]).float().mean().item()
-        stages = [replace(first.stage, margin=sureness[kept - 1].item()), second.stage]
-        return Plan(stages, first.seconds + share * second.seconds, share)
+    trials: list[Trial]
+    doubts: list[Doubt]
 
-    def pairs(seconds: list[Trial], risk: float, usage: float) -> list[Plan]:
-        found = (pair(a, b, risk, usage) for a, b in product(trials, seconds))
-        return [plan for plan in found if plan]
 
-    alone = [Plan([trial.stage], trial.seconds) for trial in passing]
-    levels = [
-        alone + pairs(passing, allowed, 0.97),
-        pairs(passing, allowed / 2, 0.85),
-        pairs([original], 0, 0.75),
-        pairs([original], 0, 0.5),
-        [],
-    ]
-    fastest = (min([alone[0], *level], key=lambda plan: plan.seconds) for level in levels)
-    return [p if p.seconds < (1 - LEAST_SAVING) * original.seconds else alone[0] for p in fastest]
+def fastest_chain(
+    original: Trial, cheaper: list[Trial], reference: Reference, spendable: float
+) -> Chain:
+    """The one that is expected to be fastest at a mean loss of `spendable`. It may be empty."""
+    doubts = {trial: Doubt.of(trial.logits, reference) for trial in cheaper}
+    expected = {trial: doubts[trial](reference.task.margins(trial.logits)) for trial in cheaper}
+    tolerances = torch.tensor(TOLERANCES)[:, None]
+
+    def seconds_of(trials: tuple[Trial, ...]) -> float:
+        waiting = torch.ones(len(TOLERANCES), len(original.logits))
+        seconds, loss = torch.zeros(2, len(TOLERANCES))
+        for trial in trials:
+            answered = waiting * (expected[trial] <= tolerances)
+            seconds += trial.seconds * waiting.mean(1)
+            loss += (answered * expected[trial]).mean(1)
+            waiting -= answered
+        seconds += original.seconds * waiting.mean(1)
+        within_budget = seconds.where(loss <= spendable, math.inf)
+        return within_budget.min().item() * (1 + STAGE_OVERHEAD) ** len(trials)
+
+    by_speed = sorted(cheaper, key=lambda trial: trial.seconds)
+    chains = (c for length in range(MOST_CHEAP_STAGES + 1) for c in combinations(by_speed, length))
+    best = min(chains, key=seconds_of)
+    return Chain(list(best), [doubts[trial] for trial in best])
+
+
+class Confirmed(NamedTuple):
+    """A chain at one tolerance, on images that had no part in making it."""
+
+    margins: list[float]  # that each cheap stage needs
+    answered_by: Tensor  # each row's stage, counting on to the original
+    logits: Tensor
+    loss: float
+    upper_bound: float
+
+    def reaching(self, stage: int) -> float:
+        return (self.answered_by >= stage).float().mean().item()
+
+
+def images_worth(logits: Tensor, reference: Reference, units: np.ndarray) -> float:
+    """How many independent images these rows are worth, for the form that gave the logits."""
+    margins = reference.task.margins(logits)
+    is_hard = reference.differs(logits) | (margins <= margins.quantile(HARD_SHARE))
+    most = min(len(units), MOST_COUNTED_IN_A_GROUP * len(np.unique(units)))
+    return min(most, independent_count(is_hard.numpy(), units))
+
+
+def at_tolerances(
+    chain: Chain, logits: list[Tensor], reference: Reference, count: float
+) -> list[Confirmed]:
+    """From cautious to careless. `logits` are each cheap stage's, for all rows.
+
+    Whoever stops at the first that breaks the budget needs no correction for having tried many
+    (Bates et al., arXiv 2101.02703).
+    """
+    own_margins = torch.stack([reference.task.margins(each) for each in logits])
+    by_stage, results = torch.stack([*logits, reference.logits]), []
+    for tolerance in TOLERANCES:
+        margins = [doubt.margin_for(tolerance) for doubt in chain.doubts]
+        is_unsure = own_margins < torch.tensor(margins)[:, None]
+        answered_by = is_unsure.cumprod(0).sum(0)
+        answers = by_stage[answered_by, torch.arange(len(answered_by))]
+        loss = reference.losses(answers).mean().item()
+        results.append(Confirmed(margins, answered_by, answers, loss, upper_bound(loss, count)))
+    return results

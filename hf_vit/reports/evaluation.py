@@ -4,12 +4,15 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from hf_vit.data.catalog import Catalog
 from hf_vit.errors import HfVitError
 from hf_vit.inference.classifier import Classifier
 from hf_vit.reports.audit import wrong_labels
 from hf_vit.reports.html import Report, write_report
 from hf_vit.reports.scoring import LEFT_OUT, NO_RECORD, score_examples, share_a_group
+from hf_vit.reports.seen_before import NO_FEATURES, have_near_copies, training_features
 from hf_vit.weights.folder import (
     EVALUATION,
     METRICS_FILE,
@@ -41,13 +44,18 @@ def evaluate(
     record = record_of(classifier.loaded)
     trained = record.digests if record and not keep_trained else frozenset()
     name = "test split" if test else "all of the data"
-    scored = score_examples(classifier, test or catalog.examples, name, trained)
+    seeks_copies = bool(trained) and not classifier.pooling
+    training = training_features(classifier, trained) if seeks_copies else None
+    features = list[torch.Tensor]() if training else None
+    scored = score_examples(classifier, test or catalog.examples, name, trained, features)
     if not scored.examples:
         why, most = max(scored.left_out.items(), key=lambda item: item[1])
         raise HfVitError(
             f"Nothing is left to evaluate: {most:,} images were left out, {LEFT_OUT[why]}.\n"
             "Name other images, or add --keep-trained to score the training images too."
         )
+    if training and features:
+        scored.has_copy_in_training = have_near_copies(classifier, training, torch.cat(features))
     if test:
         scored.has_group_in_training = share_a_group(scored.examples, catalog.split("train"))
     metrics = scored.metrics(classifier.labels, classifier.task, specificity)
@@ -55,6 +63,8 @@ def evaluate(
     metrics["skipped_files"] = len(catalog.skipped)
     if classifier.loaded.is_ours and not keep_trained and not (record and record.is_complete):
         metrics["warnings"].append(NO_RECORD)
+    if seeks_copies and not features:
+        metrics["warnings"].append(NO_FEATURES)
     metrics["warnings"] += catalog.warnings
     metrics["read_as"] = catalog.read_as
     with staged(out, EVALUATION) as folder:

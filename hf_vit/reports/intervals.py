@@ -35,16 +35,25 @@ def _jackknife_variance(influences: np.ndarray) -> float:
     return float((len(influences) - 1) * influences.var())
 
 
+def independent_count(hits: np.ndarray, groups: np.ndarray) -> float:
+    """The number of independent images that would tell the share of `hits` as well as these."""
+    _, groups, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    variance = _jackknife_variance(_influences(hits.astype(float), groups, len(sizes)))
+    return float(hits.var() / variance) if variance > 0 else _fewest(sizes)
+
+
+def _fewest(sizes: np.ndarray) -> float:
+    """If every group were all right or all wrong, they would be worth this many images."""
+    return float(sizes.sum() ** 2 / np.square(sizes).sum())
+
+
 def share_interval(hits: np.ndarray, groups: np.ndarray) -> Interval:
     """For the share of `hits` that are true. `groups` has a number for each."""
     _, groups, sizes = np.unique(groups, return_inverse=True, return_counts=True)
     if len(sizes) == len(hits):
         return wilson_interval(int(hits.sum()), len(hits))
     share = float(hits.mean())
-    variance = _jackknife_variance(_influences(hits.astype(float), groups, len(sizes)))
-    # If every group were all right or all wrong, they would be worth this many images.
-    fewest = len(hits) ** 2 / np.square(sizes).sum()
-    measured = share * (1 - share) / variance if variance > 0 else fewest
+    measured, fewest = independent_count(hits, groups), _fewest(sizes)
     # Mistakes in a few groups say little of how mistakes cluster, so the worst case has a say.
     with_mistakes = min(len(np.unique(groups[hits])), len(np.unique(groups[~hits])))
     trust = with_mistakes / (with_mistakes + 3)

@@ -7,6 +7,7 @@ from itertools import compress
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from hf_vit.console import progress
 from hf_vit.data.catalog import classes_of
@@ -149,10 +150,11 @@ def truth_of(examples: list[Example], ids: dict[str, int], classes: int) -> np.n
 
 
 def _outcomes(
-    classifier: Classifier, examples: list[Example]
+    classifier: Classifier, examples: list[Example], features: list[Tensor] | None
 ) -> Iterator[Answer | UnreadableImage]:
     if not classifier.pooling:
-        yield from (outcome for _, outcome in classifier.each(each.source for each in examples))
+        sources = (each.source for each in examples)
+        yield from (outcome for _, outcome in classifier.each(sources, features))
         return
     for bag in examples:
         try:
@@ -162,15 +164,22 @@ def _outcomes(
 
 
 def score_examples(
-    classifier: Classifier, examples: list[Example], evaluated_on: str, trained: Collection[bytes]
+    classifier: Classifier,
+    examples: list[Example],
+    evaluated_on: str,
+    trained: Collection[bytes],
+    features: list[Tensor] | None = None,
 ) -> Scored:
-    """Leaves out what the model was trained on, and classes that it does not have."""
+    """Leaves out what the model was trained on, and classes that it does not have.
+
+    `features` is as in `Classifier.each`.
+    """
     if classifier.task.is_exclusive and any(len(each.labels or ()) != 1 for each in examples):
         raise HfVitError("The data has several labels an image, but the model gives only one.")
     ids = match_classes(classes_of(examples), classifier)
     fresh = [example for example in examples if not is_among(example, trained)]
     known = [each for each in fresh if all(label in ids for label in each.labels or ())]
-    outcomes = _outcomes(classifier, known)
+    outcomes = _outcomes(classifier, known, features)
     probabilities = np.zeros((len(known), len(classifier.labels)), np.float32)
     readable, verdicts = np.zeros(len(known), bool), []
     for row, answer in enumerate(progress("Evaluating", outcomes, len(known))):

@@ -12,17 +12,17 @@ from hf_vit.data.examples import Example
 from hf_vit.data.slides.bags import digests_of, tiles_of
 from hf_vit.data.splits import assign_folds, connected
 from hf_vit.errors import HfVitError
+from hf_vit.features.kept import ReadOut, candidate_read_outs
 from hf_vit.features.store import Features
 from hf_vit.heads.bag_probe import BagHead, select_bag_head
-from hf_vit.heads.statistics import Distances, Statistics
 from hf_vit.heads.task import MULTI_LABEL, Targets
-from hf_vit.heads.verdicts import Verdicts, distance_limit, probability_floor
+from hf_vit.heads.verdicts import Familiarity, Verdicts, probability_floor
 from hf_vit.reports import audit
 from hf_vit.reports.scoring import Scored, share_a_group
 from hf_vit.train.assessment import Assessment, UserSplit, run_metrics, scored_from
 from hf_vit.train.copies import LARGEST_UNIT, largest_unit, mark
 from hf_vit.train.earlier import Earlier
-from hf_vit.train.features import ReadOut, candidate_read_outs, features_of
+from hf_vit.train.features import features_of
 from hf_vit.train.finish import write_results
 from hf_vit.train.job import Job
 from hf_vit.train.probe import Probed
@@ -63,21 +63,13 @@ def _verdicts(
     features: Features, halves: np.ndarray, scored: Scored | None, run: Run
 ) -> Verdicts | None:
     """Tiles have no labels of their own, so all count as one class. `halves` parts the bags."""
-
-    def measured(rows: np.ndarray) -> Statistics | None:
-        count = len(rows)
-        no_labels = Targets(MULTI_LABEL, torch.zeros(count, 1).bool(), torch.ones(count), 1)
-        return Statistics.measure(features.subset(rows), no_labels) if count else None
-
     rows = np.arange(len(features))[:: max(1, len(features) // TILES_MEASURED)]
-    whole, distances = measured(rows), []
-    for half in (halves[rows], ~halves[rows]):
-        if half.any() and (others := measured(rows[~half])):
-            distances.append(Distances(others)(features.subset(rows[half])).numpy())
-    if not (whole and distances and scored):
+    no_labels = Targets(MULTI_LABEL, torch.zeros(len(rows), 1).bool(), torch.ones(len(rows)), 1)
+    familiarity = Familiarity.fit(features[rows], no_labels, torch.from_numpy(halves[rows]))
+    if not (familiarity and scored):
         return None
     floor = probability_floor(scored.probabilities, scored.truth, run.data.task)
-    return Verdicts(whole, distance_limit(np.concatenate(distances)), floor)
+    return familiarity.with_floor(floor)
 
 
 def _logits(fitted: BagHead, features: Features, bags: list[Example]) -> torch.Tensor:

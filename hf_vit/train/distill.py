@@ -153,6 +153,7 @@ def _convert(model: str, data: Any, out: Path, steps: int | None, k: int | None)
     if not images:
         raise HfVitError(f"{data} has no images to distil on, outside a test split.")
     job = Job(options, *join_processes(options), out, Clock(None))
+    job.require_shared_disk()
     job.begin(student, images)
     student = distill(job, teacher, student, images, steps)
     job.processes.wait_for_everyone()

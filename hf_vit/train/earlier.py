@@ -49,13 +49,19 @@ def was_trained_here(base: Loaded) -> bool:
     )
 
 
+def whole_record(base: Loaded) -> Record:
+    """With `tuned_on` filled in, which format version 1 did not record."""
+    record = record_of(base) or Record(is_complete=False)
+    if record.tuned_on is not None:
+        return record
+    trained = (saved_metrics(base.folder) or {}).get("training", {}).get("trained", "")
+    return record._replace(tuned_on=frozenset() if "frozen encoder" in trained else record.digests)
+
+
 def take_over(base: Loaded, catalog: Catalog, keep_classes: bool) -> Earlier:
     """Classes match by name, and the catalog takes the model's spelling of them."""
     model, training = base.require_head(), (saved_metrics(base.folder) or {}).get("training", {})
-    record = record_of(base) or Record(is_complete=False)
-    if record.tuned_on is None:  # Format version 1 did not record it.
-        is_frozen = "frozen encoder" in training.get("trained", "")
-        record = record._replace(tuned_on=frozenset() if is_frozen else record.digests)
+    record = whole_record(base)
     new_task = Earlier(record, seen=record.tuned_on or frozenset())
     classes = tuple(model.config.id2label[index] for index in range(model.config.num_labels))
     spelling, task = {class_key(name): name for name in classes}, task_of(model.config)

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from accelerate.utils import gather_object
@@ -13,40 +12,14 @@ from hf_vit.data.examples import Example, Source
 from hf_vit.data.parallel import batched
 from hf_vit.data.preprocess import Preprocessing
 from hf_vit.features.embedder import Embedder
+from hf_vit.features.kept import stored_parts
 from hf_vit.features.store import Features, FeatureStore
 from hf_vit.models.base import Encoder
-from hf_vit.models.config import Part, read_out
+from hf_vit.models.config import Part
 from hf_vit.train.job import Job
 
 # Each process encodes this many batches between writes.
 BATCHES_A_WRITE = 8
-
-
-class ReadOut(NamedTuple):
-    """What a head reads, as the fields of a config."""
-
-    pooling: str
-    extra_pooled_blocks: list[int]
-
-    @property
-    def parts(self) -> list[Part]:
-        return read_out(*self)
-
-
-def candidate_read_outs(encoder: Encoder) -> list[ReadOut]:
-    """From least to most.
-
-    Earlier blocks tell textures apart, as in tissue or materials, but mislead when a class has
-    only a few examples.
-    """
-    depth = len(encoder.blocks)
-    every_sixth = sorted({depth * sixth // 6 - 1 for sixth in range(1, 6)} - {-1})
-    poolings = [each for each in encoder.config.poolings if each != "mean"] or ["mean"]
-    candidates = [ReadOut(pooling, []) for pooling in poolings]
-    for blocks in (every_sixth[-2:], every_sixth):
-        if blocks and ReadOut(poolings[-1], blocks) not in candidates:
-            candidates.append(ReadOut(poolings[-1], blocks))
-    return candidates
 
 
 def features_of(
@@ -57,8 +30,8 @@ def features_of(
     folder: Path | None = None,
     parts: list[Part] | None = None,
 ) -> Features | None:
-    """By default with every part that a head might read. Only the first process gets them."""
-    parts = parts or sorted({*candidate_read_outs(encoder)[-1].parts, *encoder.config.read_out})
+    """By default with all `stored_parts`. Only the first process gets them."""
+    parts = parts or stored_parts(encoder)
     sources = {example.digest: example.source for example in examples}
     store = None
     if job.processes.is_main_process:

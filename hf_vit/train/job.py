@@ -3,6 +3,8 @@
 import hashlib
 import json
 import os
+import tempfile
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field
 from datetime import timedelta
@@ -11,7 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 from accelerate import PartialState
-from accelerate.utils import broadcast_object_list
+from accelerate.utils import broadcast_object_list, gather_object
 
 from hf_vit.data.examples import Example
 from hf_vit.data.parallel import core_count
@@ -20,13 +22,15 @@ from hf_vit.features.runtime import Runtime, choose_device
 from hf_vit.features.store import FeatureStore
 from hf_vit.train.clock import Clock
 from hf_vit.train.options import Options
-from hf_vit.weights.folder import features_folder, work_folder
+from hf_vit.weights.folder import features_folder, run_folder, work_folder
 from hf_vit.weights.load import Loaded, weights_digest
 
 T = TypeVar("T")
 
 TUNING = "tuning"  # in the work folder
 COMPLETE = "complete"  # marks a checkpoint that was written whole
+# NFS may go on showing a folder as it was for this long.
+NETWORK_DISK_SECONDS = 65
 
 
 def complete_checkpoints(folder: str | Path) -> list[Path]:
@@ -73,6 +77,27 @@ class Job:
         """Finds the work of an earlier try, or makes room for new."""
         setting = (self.processes.num_processes, self.runtime.device.type, self.runtime.dtype)
         self.work = work_folder(self.out, _fingerprint(self.options, base, examples, setting))
+
+    def require_shared_disk(self) -> None:
+        """Each process must see the checkpoints that the first one writes."""
+        if self.processes.num_processes == 1:
+            return
+
+        def new_sign() -> str:
+            return tempfile.mkdtemp(prefix=".sign-", dir=run_folder(self.out))
+
+        # Found by its name alone, since each node may mount the disk elsewhere.
+        sign = run_folder(self.out) / Path(self.on_first(new_sign)).name
+        deadline = time.monotonic() + NETWORK_DISK_SECONDS
+        while not sign.exists() and time.monotonic() < deadline:
+            time.sleep(0.5)
+        is_shared = all(gather_object([sign.exists()]))
+        self.on_first(sign.rmdir)
+        if not is_shared:
+            raise HfVitError(
+                f"Not every process can see {run_folder(self.out)}.\n"
+                "With several nodes, put --out on a disk that they all share."
+            )
 
     def on_first(self, function: Callable[[], T]) -> T:
         """Run on the first process alone, and give every process the result."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from hf_vit.console import say
 from hf_vit.data.preprocess import Preprocessing
 from hf_vit.data.splits import ALWAYS_TRAIN, assign_folds, unit_numbers
+from hf_vit.features.kept import ReadOut, candidate_read_outs
 from hf_vit.features.store import Features
 from hf_vit.heads.class_names import probe_from_names
 from hf_vit.heads.continuing import continue_probe
@@ -17,7 +18,7 @@ from hf_vit.heads.selection import Selection, select_probe
 from hf_vit.heads.task import Targets
 from hf_vit.models.base import Encoder, ImageClassifier
 from hf_vit.train.earlier import Earlier
-from hf_vit.train.features import ReadOut, candidate_read_outs, features_of
+from hf_vit.train.features import features_of
 from hf_vit.train.job import Job
 from hf_vit.train.trained import HeldOut, Trained
 from hf_vit.train.training_set import TrainingSet

@@ -11,10 +11,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from accelerate.utils import gather_object
 
 from hf_vit.console import Progress, is_first_process, quiet_libraries, reporting, say
 from hf_vit.data.cached import CachedPreprocessing
 from hf_vit.data.catalog import Catalog, load_catalog
+from hf_vit.data.checking import Processes
 from hf_vit.data.scaling import Scaling
 from hf_vit.data.slides.bags import tiles_of
 from hf_vit.data.slides.tiling import Scale
@@ -28,7 +30,6 @@ from hf_vit.train.corrections import Corrections
 from hf_vit.train.earlier import Earlier, take_over
 from hf_vit.train.finish import finish
 from hf_vit.train.job import Job, join_processes
-from hf_vit.train.options import Options
 from hf_vit.train.recipe import resolve
 from hf_vit.train.sizing import sized, usual_side
 from hf_vit.train.source import NO_DATA, DataSource
@@ -118,8 +119,9 @@ def train(
         start.loaded.licence.check_public()
     options = start.options
     processes, runtime = join_processes(options)
-    catalog, earlier = _read_data(source, out, start)
     job = Job(options, processes, runtime, out, clock)
+    job.require_shared_disk()
+    catalog, earlier = _read_data(source, job, start)
     start = start._replace(loaded=replace(start.loaded, scale=_scale(start, catalog)))
     if catalog.has_bags:
         scaled = replace(start.loaded.preprocessing, scaling=catalog.scaling)
@@ -184,14 +186,16 @@ def _after_trial(start: Start, catalog: Catalog, data: TrainingSet, job: Job) ->
     return best.base
 
 
-def read_catalog(source: Any, start: Start, already_checked: set[bytes]) -> Catalog:
+def read_catalog(
+    source: Any, start: Start, already_checked: set[bytes], processes: Processes | None = None
+) -> Catalog:
     """As the user keeps it, with no corrections."""
     scaling = start.continued.preprocessing.scaling if start.continued else Scaling()
     if isinstance(source, str) and source == NO_DATA:
         read_as = {"labels": "taught", "groups": "none were found", "splits": "none were given"}
         return Catalog("What was taught", [], [], [], scaling, read_as)
     scale = start.continued.scale if start.continued else Scale()
-    return load_catalog(source, start.options, scaling, True, already_checked, scale)
+    return load_catalog(source, start.options, scaling, True, already_checked, scale, processes)
 
 
 def _correct(catalog: Catalog, source: DataSource | None, out: Path, checked: set[bytes]) -> None:
@@ -202,10 +206,11 @@ def _correct(catalog: Catalog, source: DataSource | None, out: Path, checked: se
         say(f"Using {rows - unfit:,} rows of {corrections.file}.{rest}")
 
 
-def _read_data(source: Any, out: Path, start: Start) -> tuple[Catalog, Earlier]:
-    options: Options = start.options
+def _read_data(source: Any, job: Job, start: Start) -> tuple[Catalog, Earlier]:
+    options, out = start.options, job.out
+    processes = Processes(job.processes.process_index, job.processes.num_processes, gather_object)
     already_checked = checked_images(features_folder(out))
-    catalog = read_catalog(source, start, already_checked)
+    catalog = read_catalog(source, start, already_checked, processes)
     _correct(catalog, DataSource.of(source, options), out, already_checked)
     catalog.require_labels(1 if start.continued else 2)
     if not catalog.split("train"):

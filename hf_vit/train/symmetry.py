@@ -10,13 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hf_vit.data.examples import Example
 from hf_vit.data.parallel import map_ahead
 from hf_vit.data.splits import unit_numbers
 from hf_vit.features.embedder import Embedder
+from hf_vit.features.kept import candidate_read_outs
 from hf_vit.features.matrix import feature_scale
-from hf_vit.train.features import candidate_read_outs
 from hf_vit.train.job import Job
-from hf_vit.train.training_set import TrainingSet
+from hf_vit.train.training_set import sample_by_class
 from hf_vit.weights.load import Loaded
 
 # A few classes of this many images show more than many classes of one or two.
@@ -42,9 +43,9 @@ def agreement(differences: Tensor, belong_together: Tensor) -> float:
     return cosines.sum().item() / max(1e-6, cosines.norm().item())
 
 
-def choose_flips(job: Job, base: Loaded, data: TrainingSet) -> str:
+def choose_flips(job: Job, base: Loaded, examples: list[Example]) -> str:
     """One of the values of `--flips`."""
-    examples = data.sample(IMAGES, IMAGES_A_CLASS, job.options.seed)
+    examples = sample_by_class(examples, IMAGES, IMAGES_A_CLASS, job.options.seed)
     preprocessing = base.preprocessing
     pixels = torch.stack(list(map_ahead(preprocessing.load, [each.source for each in examples])))
     side = min(LARGEST_SIDE, *preprocessing.size)
@@ -60,10 +61,10 @@ def choose_flips(job: Job, base: Loaded, data: TrainingSet) -> str:
     def differences(flipped: Tensor) -> list[Tensor]:
         return [before - after for before, after in zip(upright, views(flipped), strict=True)]
 
-    upright, truth = views(pixels), data.targets(examples).truth().float()
+    upright, labels = views(pixels), [set(each.labels or ()) for each in examples]
     unit = torch.tensor(unit_numbers(examples))
     independent = unit[:, None] != unit
-    same_class = (truth @ truth.T > 0) & independent
+    same_class = torch.tensor([[bool(a & b) for a in labels] for b in labels]) & independent
 
     def tells_the_class(flipped: Tensor) -> bool:
         # What all classes share, such as light from the left, may be flipped without harm.

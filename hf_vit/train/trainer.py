@@ -1,11 +1,13 @@
 """The Trainer, with uint8 batches, augmentation on the device and kill-proof checkpoints."""
 
 import math
+import multiprocessing
 import os
 import re
 import shutil
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ import numpy as np
 import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
+from torch.utils.data import get_worker_info
 from transformers import PrinterCallback, Trainer, TrainingArguments
 
 from hf_vit.console import say
@@ -51,7 +54,10 @@ class _Collate:
 
     def __call__(self, items: list[dict[str, int]]) -> dict[str, Any]:
         rows = [item["row"] for item in items]
-        pixels = torch.stack([self.images.load(self.sources[row]) for row in rows])
+        sources = [self.sources[row] for row in rows]
+        is_quick = get_worker_info() or all(source in self.images.pixels for source in sources)
+        each = map if is_quick else partial(map_ahead, chunk=1)
+        pixels = torch.stack(list(each(self.images.load, sources)))
         # The tensor goes to the device, to be gathered in evaluation. The list stays here.
         return {"pixels": pixels, "row": torch.tensor(rows), "rows": rows}
 
@@ -60,13 +66,22 @@ def _rows(first: int, count: int) -> datasets.Dataset | None:
     return datasets.Dataset.from_dict({"row": range(first, first + count)}) if count else None
 
 
+def usual_workers(device: torch.device) -> int:
+    """Processes that decode. Without them, the training process does so on threads.
+
+    One that is not forked takes 500 MB, and runs again a script that has no `__main__` guard.
+    """
+    method = multiprocessing.get_start_method(True) or multiprocessing.get_all_start_methods()[0]
+    return min(12, core_count() - 1) if device.type == "cuda" and method == "fork" else 0
+
+
 def training_arguments(job: Job, folder: str, images: int, **settings: Any) -> TrainingArguments:
     device, dtype = job.runtime
     on_gpu = device.type == "cuda"
     batch = settings.get("per_device_train_batch_size", 16)
     step = batch * job.processes.num_processes * settings.get("gradient_accumulation_steps", 1)
     steps_an_epoch = math.ceil(images / max(1, step))
-    workers = settings.get("dataloader_num_workers", min(12, core_count() - 1) if on_gpu else 0)
+    workers = settings.get("dataloader_num_workers", usual_workers(device))
     defaults = {
         "per_device_train_batch_size": batch,
         "per_device_eval_batch_size": 4 * batch,

@@ -23,6 +23,17 @@ def has_few_images(images: int, classes: int) -> bool:
     return images < FEW_IMAGES_A_CLASS * classes
 
 
+def sample_by_class(
+    examples: list[Example], count: int, least_a_class: int, seed: int
+) -> list[Example]:
+    """As many of each class, from as many classes as there is room for."""
+    by_class: dict[tuple[str, ...] | None, list[Example]] = {}
+    for example in random.Random(seed).sample(examples, len(examples)):
+        by_class.setdefault(example.labels, []).append(example)
+    each = max(least_a_class, math.ceil(count / len(by_class)))
+    return [example for members in by_class.values() for example in members[:each]][:count]
+
+
 class TrainingSet:
     def __init__(self, catalog: Catalog, earlier: Earlier, balance_classes: bool) -> None:
         self.train = catalog.split("train")
@@ -48,14 +59,6 @@ class TrainingSet:
 
     def class_ids(self, example: Example) -> list[int]:
         return [self.ids[label] for label in example.labels or ()]
-
-    def sample(self, count: int, least_a_class: int, seed: int) -> list[Example]:
-        """Training images: as many of each class, from as many classes as there is room for."""
-        by_class: dict[tuple[str, ...] | None, list[Example]] = {}
-        for example in random.Random(seed).sample(self.train, len(self.train)):
-            by_class.setdefault(example.labels, []).append(example)
-        each = max(least_a_class, math.ceil(count / len(by_class)))
-        return [example for examples in by_class.values() for example in examples[:each]][:count]
 
     def targets(self, examples: list[Example]) -> Targets:
         ids, weights = list(map(self.class_ids, examples)), torch.ones(len(examples))

@@ -10,12 +10,13 @@ from hf_vit.console import say
 from hf_vit.data.examples import Example
 from hf_vit.data.splits import assign_folds
 from hf_vit.errors import HfVitError
+from hf_vit.features.kept import candidate_read_outs
 from hf_vit.heads.selection import select_probe
-from hf_vit.train.features import candidate_read_outs, features_of
+from hf_vit.train.features import features_of
 from hf_vit.train.job import Job
 from hf_vit.train.sizing import usual_side
 from hf_vit.train.start import scaled_side
-from hf_vit.train.training_set import TrainingSet
+from hf_vit.train.training_set import TrainingSet, sample_by_class
 from hf_vit.weights.load import Loaded, locate
 
 # With each one's download. One learnt from images alone and one from captions, so they differ most.
@@ -55,7 +56,7 @@ class Trial:
         # A time budget rules it out, as nobody can foresee how long a download will take.
         if not (is_wanted and can_judge) or options.minutes:
             return None
-        sample = data.sample(IMAGES, IMAGES_A_CLASS, options.seed)
+        sample = sample_by_class(data.train, IMAGES, IMAGES_A_CLASS, options.seed)
         folds = torch.tensor(assign_folds(sample, options.folds, options.seed))
         return cls(job, data, sample, folds) if (folds >= 0).any() else None
 

@@ -161,7 +161,7 @@ def tune_encoder(job: Job, base: Loaded, start: ImageClassifier, data: TrainingS
     options, model, preprocessing = job.options, copy.deepcopy(start), base.preprocessing
     flips: str = options.flips
     if flips == "auto":
-        flips = job.on_first(lambda: choose_flips(job, base, data))
+        flips = job.on_first(lambda: choose_flips(job, base, data.train))
         say(FLIPS_CHOSEN[flips])
     encoder, validation = model.encoder, data.targets(data.validation)
     settings: dict[str, Any] = {"eval_strategy": "epoch" if data.validation else "no"}

@@ -6,11 +6,14 @@ from typing import Any
 
 from huggingface_hub import EvalResult, ModelCardData
 
+from hf_vit.data.scaling import Scaling
 from hf_vit.models.base import ImageClassifier
 from hf_vit.weights.load import Loaded
 
 # Stands in the usage snippet until `push` knows the repository.
 MODEL_PLACEHOLDER = "path/to/this/model"
+NEEDS = ("`transformers>=5.17`", "`torch>=2.11`", "`torchvision>=0.26`")
+PHOTO, DEEP_PHOTO = '"photo.jpg"', 'picture("photo.tif")'
 LABELS_SHOWN = 50
 METRIC_NAMES = {
     "accuracy": "Accuracy",
@@ -55,10 +58,13 @@ def model_card(loaded: Loaded, metrics: dict[str, Any] | None) -> str:
         "## Use",
         "```python\nfrom transformers import pipeline\n\n"
         f'run = pipeline("{task}", model="{MODEL_PLACEHOLDER}", trust_remote_code=True)\n'
-        'print(run("photo.jpg"))\n```',
+        f"print(run({PHOTO}))\n```",
     ]
     if config.bag_pooling:
         parts[-1] = _bag_snippet(config)
+    if (scaling := loaded.preprocessing.scaling).bit_depth or scaling.ranges or scaling.channels:
+        parts[-1] = _scaling_snippet(scaling, parts[-1])
+    parts.append(f"Its code needs {', '.join(NEEDS[:-1])} and {NEEDS[-1]}.")
     if loaded.scale.mpp:
         parts.append(
             f"It learnt from tiles of {loaded.scale.tile_size} px at {loaded.scale.mpp:g} microns "
@@ -78,6 +84,8 @@ def model_card(loaded: Loaded, metrics: dict[str, Any] | None) -> str:
         ]
         parts += [_overlap(metrics["across_splits"])] if "across_splits" in metrics else []
         parts += [metrics["review"]] if "review" in metrics else []
+    if optimized := metrics.get("optimized"):
+        parts += ["## Optimized", *_optimized(optimized)]
     if training := metrics.get("training"):
         rows = {key.replace("_", " ").capitalize(): as_text(v) for key, v in training.items()}
         parts += ["## Training", _table("Setting", rows)]
@@ -86,6 +94,39 @@ def model_card(loaded: Loaded, metrics: dict[str, Any] | None) -> str:
         shown = f"[{as_text(name)}]({address})" if address else as_text(name)
         parts += ["## Licence", f"The base model's licence applies: {shown}."]
     return "\n\n".join(parts) + "\n"
+
+
+def _scaling_snippet(scaling: Scaling, usage: str) -> str:
+    """`usage`, after a function that makes the 8-bit pictures that the processor expects."""
+    depth = scaling.bit_depth or 8
+    ranges = [[float(end) for end in span] for span in scaling.ranges or [(0, 2**depth - 1)] * 3]
+    chosen = ":3"
+    if scaling.channels:
+        chosen = str([int(channel) - 1 for channel in scaling.channels])
+    function = f"""```python
+import imagecodecs
+import numpy as np
+from PIL import Image
+
+
+def picture(file):
+    values = np.atleast_3d(imagecodecs.imread(file))
+    if len(values) < values.shape[2]:  # The channels come first.
+        values = np.moveaxis(values, 0, 2)
+    values = np.nan_to_num(values[..., {chosen}].astype(float))
+    black, white = np.array({ranges})[: values.shape[2]].T
+    levels = ((values - black) / (white - black)).clip(0, 1) * 255
+    levels = np.dstack([levels, 0 * levels if levels.shape[2] == 2 else levels, levels])
+    return Image.fromarray(levels[..., :3].round().astype(np.uint8))
+
+
+"""
+    text, _, code = usage.partition("```python\n")
+    return (
+        "It learnt from images with more than 8 bits or more than three channels, which "
+        "transformers reads wrongly. `hf-vit predict` scales them as in training, and so does "
+        f"`picture` here.\n\n{text}{function}{code.replace(PHOTO, DEEP_PHOTO)}"
+    )
 
 
 def _bag_snippet(config: Any) -> str:
@@ -104,6 +145,29 @@ def _bag_snippet(config: Any) -> str:
         'logits = model(**processor(tiles, return_tensors="pt")).logits.detach()\n'
         f"probabilities = {pooled}.{activated}\n```"
     )
+
+
+def _optimized(facts: dict[str, Any]) -> list[str]:
+    speed, score, measure = facts["images_per_second"], facts["score"], facts["measure"]
+    student = f"The student started from `{base}`. " if (base := facts["student_base"]) else ""
+    if facts["is_student"]:
+        what = "This is a student, which was distilled from a slower model: the original."
+    else:
+        what = (
+            "hf-vit answers with cheaper forms, and the results here are theirs. transformers "
+            "runs the original weights."
+        )
+    rows = {
+        "Form": as_text(facts["form"]),
+        "Speed, as a multiple of the original's": f"{speed['after'] / speed['before']:.1f}",
+        f"{measure.capitalize()}, on {facts['confirmation_images']:,} images": (
+            f"{score['after']:.4f}"
+        ),
+        "Points lost at most, with 95% confidence": f"{facts['drop_upper_bound']:.2f}",
+    }
+    if measure == "accuracy":
+        rows["The original's accuracy on those images"] = f"{score['before']:.4f}"
+    return [f"{what} {student}".strip(), _table("Figure", rows)]
 
 
 def _overlap(overlap: dict[str, Any]) -> str:

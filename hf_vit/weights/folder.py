@@ -26,7 +26,7 @@ from hf_vit.weights.load import OPTIMIZED_FILES, PROCESSOR_FILE, STATISTICS_FILE
 
 MANIFEST, LOCK = ".hf-vit.json", ".lock"
 CARD_FILE, CONFIG_FILE, METRICS_FILE = "README.md", "config.json", "metrics.json"
-ONNX_FILE, LABELS_FILE = "model.onnx", "labels.json"
+ONNX_FILE, CLASSIFIER_FILE, LABELS_FILE = "model.onnx", "classifier.onnx", "labels.json"
 REPORT_FILE, DATA_FILE, SOURCE_FILE = "report.html", "data.json", "source.json"
 PREDICTIONS_FILE, SUSPECTS_FILE, GROUPS_FILE = "predictions.csv", "suspects.csv", "groups.csv"
 EXAMPLES_FOLDER, DEMO_EXAMPLES = "examples", 5
@@ -42,7 +42,15 @@ MODEL_FILES = (
 )
 _CODE = tuple(file.name for file in Path(models.__file__).parent.glob("[a-z]*.py"))
 _EDITABLE = (".md", ".py", ".json", ".csv")
-_SINCE_MANIFESTS = (DATA_FILE, SOURCE_FILE, PREDICTIONS_FILE, SUSPECTS_FILE, GROUPS_FILE)
+_CLASSIFIER_FILES = (CLASSIFIER_FILE, f"{CLASSIFIER_FILE}.data")
+_SINCE_MANIFESTS = (
+    *_CLASSIFIER_FILES,
+    DATA_FILE,
+    SOURCE_FILE,
+    PREDICTIONS_FILE,
+    SUSPECTS_FILE,
+    GROUPS_FILE,
+)
 
 
 class Contents(NamedTuple):
@@ -86,7 +94,7 @@ EVALUATION = Contents(
 )
 EXPORT = Contents(
     "export",
-    (ONNX_FILE, f"{ONNX_FILE}.data", LABELS_FILE, PROCESSOR_FILE),
+    (ONNX_FILE, f"{ONNX_FILE}.data", *_CLASSIFIER_FILES, LABELS_FILE, PROCESSOR_FILE),
     lambda folder: "multi_label" in _json(folder / LABELS_FILE),
 )
 
@@ -249,7 +257,7 @@ def _replace(out: Path, stage: Path, contents: Contents, names: list[str], old_c
     for name in present:
         file, new = out / name, stage / name
         if name == CARD_FILE and name in written:
-            is_lost = _carry_card_edits(file, new, old_card)
+            is_lost = carry_card_edits(file, new, old_card)
         else:
             is_lost = name not in written or written[name] not in (None, _digest(file))
         if is_lost and not (new.exists() and new.read_bytes() == file.read_bytes()):
@@ -267,7 +275,7 @@ def _replace(out: Path, stage: Path, contents: Contents, names: list[str], old_c
         (stage / name).replace(out / name)
 
 
-def _carry_card_edits(file: Path, new: Path, as_written: str) -> bool:
+def carry_card_edits(file: Path, new: Path, as_written: str) -> bool:
     """Returns whether any edit did not fit the new card."""
     edited = _text(file)
     if edited in (as_written, _text(new)):

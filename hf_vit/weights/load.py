@@ -145,7 +145,8 @@ def _read_safetensors(file: Path) -> dict[str, Tensor]:
     try:
         with safe_open(file, "pt") as stored:
             names = itertools.filterfalse(sources.IGNORED.search, stored.keys())
-            return {name: stored.get_tensor(name) for name in names}
+            # Copies, since Windows cannot replace a file that a tensor still maps.
+            return {name: stored.get_tensor(name).clone() for name in names}
     except SafetensorError as error:
         raise HfVitError(f"{file.name} is damaged or cut short ({error}). Copy it again.") from None
 

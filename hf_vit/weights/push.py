@@ -4,55 +4,32 @@ import hashlib
 import os
 import shlex
 import tempfile
-import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
 from hf_vit.console import say
 from hf_vit.errors import HfVitError
 from hf_vit.weights.card import MODEL_PLACEHOLDER
-from hf_vit.weights.folder import MODEL_FILES
-from hf_vit.weights.load import NETWORK_ERRORS, load_model
+from hf_vit.weights.folder import CLASSIFIER_FILE, MODEL_FILES
+from hf_vit.weights.hub import HubTrouble, ask, may_write
+from hf_vit.weights.load import NETWORK_ERRORS, Loaded, load_model
 from hf_vit.weights.save import copy_model
-from hf_vit.weights.space import space_app, space_files
+from hf_vit.weights.space import space_app, space_files, static_readme
 
-T = TypeVar("T")
+# From the model to the files of a page that runs it in the browser.
+StaticPage = Callable[[Loaded], dict[str, bytes]]
 
-WAITS = (1, 3)  # seconds before each further try
 STARTER_FILES = {".gitattributes", "README.md"}
-
-
-class HubTrouble(HfVitError):
-    """A failure after which the same command may succeed."""
-
-
-def _ask(request: Callable[[], T], absent_is_fine: bool = False) -> T | None:
-    """Tries again after trouble that may pass, and turns what remains into one line."""
-    for wait in (*WAITS, None):
-        try:
-            return request()
-        except NETWORK_ERRORS as error:
-            status = error.response.status_code if isinstance(error, HfHubHTTPError) else None
-            if status == 404 and absent_is_fine:
-                return None
-            if status in (401, 403):
-                why = f"refused the token ({status}). Run `hf auth login` with a write token"
-            elif status is None:
-                why = "cannot be reached, or dropped the connection"
-            else:
-                why = f"answered {status}" + (", too many requests" if status == 429 else "")
-            if wait is None or (status and status != 429 and status < 500):
-                raise HubTrouble(f"The Hub {why}.") from None
-            say(f"The Hub {why}; trying again.")
-            time.sleep(wait)
-    return None
+STATIC_STARTER_FILES = {"index.html", "style.css"}
+PAYMENT_REQUIRED, NOT_FOUND, EXISTS = 402, 404, 409
 
 
 @dataclass
@@ -61,6 +38,7 @@ class Destination:
     space: str | None = None
     public: bool = False
     overwrite: bool = False
+    static: bool = False
 
     def check(self, weights: Path | None = None) -> dict[str, Any]:
         """Refuse now what would be refused later. Returns the repositories that exist."""
@@ -69,32 +47,37 @@ class Destination:
                 validate_repo_id(name)
             except HFValidationError:
                 raise HfVitError(f"{name!r} is no repository name. Use owner/name.") from None
+        if self.static and not self.space:
+            raise HfVitError("--static goes with --space REPO.")
         if not get_token():
             raise HfVitError("Pushing needs a token. Run `hf auth login`, or set HF_TOKEN.")
         api = HfApi()
-        account: Any = _ask(api.whoami)
-        if account.get("auth", {}).get("accessToken", {}).get("role") == "read":
-            raise HfVitError(
-                "That token may only read. Run `hf auth login` with one that may write."
-            )
+        account: Any = ask(api.whoami)
         self.repo = self.repo if "/" in self.repo else f"{account['name']}/{self.repo}"
         if self.space and "/" not in self.space:
             self.space = f"{account['name']}/{self.space}"
         owners = [account["name"], *(org["name"] for org in account.get("orgs", []))]
         existing = {}
         for kind, name in self._repos().items():
-            info: Any = _ask(
-                partial(api.repo_info, name, repo_type=kind, files_metadata=True), True
+            info: Any = ask(
+                partial(api.repo_info, name, repo_type=kind, files_metadata=True), NOT_FOUND
             )
+            if info is None and name.partition("/")[0].lower() not in map(str.lower, owners):
+                raise HfVitError(f"You cannot create {name}, only under {', '.join(owners)}.")
+            if not may_write(account, name, exists=info is not None):
+                raise HfVitError(
+                    f"That token may not write to {name}. Run `hf auth login` with one that may."
+                )
             if info is None:
-                if name.partition("/")[0].lower() not in map(str.lower, owners):
-                    raise HfVitError(f"You cannot create {name}, only under {', '.join(owners)}.")
                 continue
             if not info.private and not self.public:
                 raise HfVitError(f"{name} is public. Add --public to upload to it all the same.")
             files = {each.rfilename: each for each in info.siblings or ()}
             if kind == "space":
-                is_ours = _same_text(files.get("app.py"), space_app([self.repo]).encode())
+                is_ours = _same_text(files.get("app.py"), space_app([self.repo]).encode()) or (
+                    CLASSIFIER_FILE in files
+                    and _same_text(files.get("README.md"), static_readme(self.repo))
+                )
             else:
                 is_ours = weights is not None and _same(files.get(weights.name), weights)
             if files.keys() - STARTER_FILES and not (self.overwrite or is_ours):
@@ -108,8 +91,10 @@ class Destination:
     def _repos(self) -> dict[str, str]:
         return {"model": self.repo} | ({"space": self.space} if self.space else {})
 
-    def push(self, model: str | os.PathLike) -> dict[str, str]:
-        """Returns each repository's address."""
+    def push(
+        self, model: str | os.PathLike, static_page: StaticPage | None = None
+    ) -> dict[str, str]:
+        """Returns each repository's address. A Space needs `static_page`."""
         loaded, links = load_model(model), dict[str, str]()
         if self.public:
             loaded.licence.check_public()
@@ -126,33 +111,53 @@ class Destination:
                 files["README.md"] = card.replace(MODEL_PLACEHOLDER.encode(), self.repo.encode())
                 links["model"] = self._commit("model", files, existing.get("model"))
             except HubTrouble as error:
-                raise HfVitError(f"{error}\nTo try again: {self._command(model)}") from None
+                when = "To try again" if error.may_pass else "Once that is put right"
+                raise HfVitError(f"{error}\n{when}: {self._command(model)}") from None
         if self.space:
+            assert static_page is not None
             try:
-                links["space"] = self._commit(
-                    "space", space_files([self.repo]), existing.get("space")
-                )
-            except HubTrouble as error:
+                links["space"] = self._push_space(loaded, existing, static_page)
+            except HfVitError as error:
                 raise HfVitError(
                     f"{error}\nThe model is up. For the Space: {self._command(model)}"
                 ) from None
-            if existing["model"].private if "model" in existing else not self.public:
-                say(
-                    f"{self.repo} is private, so the Space needs a secret called HF_TOKEN, with a "
-                    f"token that may read it. Add it at {links['space']}/settings"
-                )
         return links
 
-    def _commit(self, kind: str, files: dict[str, Any], existing: Any) -> str:
-        api, name = HfApi(), self._repos()[kind]
+    def _push_space(self, loaded: Loaded, existing: dict[str, Any], static_page: StaticPage) -> str:
+        def is_private(kind: str) -> bool:
+            return existing[kind].private if kind in existing else not self.public
+
+        space = existing.get("space")
+        if not (self.static or (space and space.sdk == "static")):
+            try:
+                link = self._commit("space", space_files([self.repo]), space, "gradio")
+            except HubTrouble as error:
+                if error.status != PAYMENT_REQUIRED:
+                    raise
+                say(f"{error}\nMaking a static Space in its place, which is free.")
+                self.static = True
+            else:
+                if is_private("model"):
+                    say(
+                        f"{self.repo} is private, so the Space needs a secret called HF_TOKEN, "
+                        f"with a token that may read it. Add it at {link}/settings"
+                    )
+                return link
+        if is_private("model") and not is_private("space"):
+            raise HfVitError(
+                f"A static Space hands the model to every visitor, and {self.repo} is private. "
+                "Make it public on the Hub, or use a private Space."
+            )
+        files = static_page(loaded) | {"README.md": static_readme(self.repo)}
+        return self._commit("space", files, space, "static")
+
+    def _commit(
+        self, kind: str, files: dict[str, Any], existing: Any, sdk: str | None = None
+    ) -> str:
+        api, name, created = HfApi(), self._repos()[kind], None
         if existing is None:
-            sdk = "gradio" if kind == "space" else None
-            options: dict[str, Any] = {
-                "private": not self.public,
-                "space_sdk": sdk,
-                "exist_ok": True,
-            }
-            _ask(partial(api.create_repo, name, repo_type=kind, **options))
+            options: dict[str, Any] = {"private": not self.public, "space_sdk": sdk}
+            created = ask(partial(api.create_repo, name, repo_type=kind, **options), EXISTS)
         there = {each.rfilename for each in existing.siblings or ()} if existing else set()
         stale = sorted(there & set(MODEL_FILES) - files.keys())
 
@@ -163,7 +168,14 @@ class Destination:
                 name, [*operations, *deletions], commit_message="Upload with hf-vit", repo_type=kind
             )
 
-        _ask(commit)
+        try:
+            ask(commit)
+        except ValueError as error:  # The client raises a plain one for a card that is refused.
+            if created:
+                _remove_if_empty(api, name, kind)
+            if isinstance(error, HubTrouble):
+                raise
+            raise HubTrouble(" ".join(str(error).split()), 400) from None
         if existing and existing.private and self.public:
             # Its history may hold what was never meant to be seen.
             say(f"{name} was private and stays so. Change that in its settings on the Hub.")
@@ -172,7 +184,16 @@ class Destination:
     def _command(self, model: str | os.PathLike) -> str:
         words = ["hf-vit", "push", os.fspath(model), self.repo]
         words += ["--space", self.space] if self.space else []
+        words += ["--static"] * self.static
         return shlex.join(words + ["--public"] * self.public + ["--overwrite"] * self.overwrite)
+
+
+def _remove_if_empty(api: HfApi, name: str, kind: str) -> None:
+    """Only for a repository that this very push has created."""
+    with suppress(*NETWORK_ERRORS, ValueError):
+        files = {each.rfilename for each in api.repo_info(name, repo_type=kind).siblings or ()}
+        if files <= STARTER_FILES | STATIC_STARTER_FILES:
+            api.delete_repo(name, repo_type=kind)
 
 
 def _same(remote: Any, file: Path) -> bool:

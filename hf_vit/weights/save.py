@@ -19,6 +19,7 @@ from hf_vit.weights.folder import (
     MANIFEST,
     METRICS_FILE,
     MODEL,
+    carry_card_edits,
     claimed,
     generated_card,
     staged,
@@ -102,6 +103,22 @@ def new_copy(loaded: Loaded, out: Path) -> Iterator[Path]:
     with new_model(loaded, out, record_of(loaded)) as folder:
         copy_model(loaded, folder)
         if loaded.is_ours and loaded.folder and (card := _card_as_written(loaded.folder)):
+            write_json(folder / MANIFEST, {"card": card})
+        yield folder
+
+
+@contextmanager
+def new_version(
+    source: Loaded, loaded: Loaded, out: Path, record: Record | None, metrics: dict[str, Any]
+) -> Iterator[Path]:
+    """`new_model`, already holding `loaded`, with the user's edits to the card of `source`."""
+    card = model_card(loaded, metrics)
+    with new_model(loaded, out, record) as folder:
+        write_model(loaded, folder)
+        describe_model(loaded, folder, metrics or None)
+        if source.is_ours and source.folder and (as_written := _card_as_written(source.folder)):
+            if (source.folder / CARD_FILE).exists():
+                carry_card_edits(source.folder / CARD_FILE, folder / CARD_FILE, as_written)
             write_json(folder / MANIFEST, {"card": card})
         yield folder
 

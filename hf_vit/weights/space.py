@@ -34,6 +34,28 @@ Classifies an image and shows the evidence. The `hf_vit` folder belongs beside `
 """
 
 
+STATIC_README = """---
+title: hf-vit
+emoji: 🔍
+sdk: static
+app_file: index.html
+models: {models}
+---
+
+Classifies a photo in your browser, and shows which parts of it the answer rests on. The photo is
+not uploaded.
+"""
+
+CPU_BUILDS = [
+    "# PyTorch without its 5 GB of CUDA. On a GPU Space, delete the next line.",
+    "--extra-index-url https://download.pytorch.org/whl/cpu",
+]
+
+
+def static_readme(model: str) -> bytes:
+    return STATIC_README.format(models=json.dumps([model])).encode()
+
+
 def space_app(models: list[str]) -> str:
     return APP.format(lines="".join(f"    {json.dumps(name)},\n" for name in models))
 
@@ -44,7 +66,7 @@ def space_files(models: list[str]) -> dict[str, bytes]:
     texts = {
         "app.py": space_app(models),
         "README.md": README.format(models=listed, gradio=version("gradio")),
-        "requirements.txt": "\n".join(needed) + "\n",
+        "requirements.txt": "\n".join(CPU_BUILDS + needed) + "\n",
     }
     return {name: text.encode() for name, text in texts.items()} | {
         file.relative_to(PACKAGE.parent).as_posix(): file.read_bytes()

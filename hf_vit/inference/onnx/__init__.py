@@ -1,0 +1,1 @@
+"""`hf-vit export`: a model as ONNX files."""

@@ -1,4 +1,4 @@
-"""Inference beside every peer: inference.py [exact] [files] [optimized [Swin-T]] [pets MODEL]
+"""Inference beside every peer: inference.py [exact] [files] [optimized [Swin-T]]
 
 `optimize` and the peers' int8 calibration see one half of imagenet_val. Accuracy is on the other.
 """
@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from common import PAIRS, data_folder, header, hf_vit, race, row  # isort: skip
@@ -25,6 +26,7 @@ from hf_vit.weights.save import convert
 
 Runner = Callable[[torch.Tensor], torch.Tensor]
 BATCHES = (1, 16)
+DTYPE = torch.bfloat16 if CPU_HAS_BF16 else torch.float32
 Auto = transformers.AutoModelForImageClassification
 
 
@@ -54,43 +56,34 @@ def exact(scratch: Path) -> None:
 
 
 def from_files(scratch: Path) -> None:
-    header(["Model", "`pipeline`, images/s", "`Classifier`", "Ratio", "Top-1 of each"])
-    table = imagenet()[1]
+    """Both sides have the processor's fastest precision, and batches."""
+    header(["Model", "`pipeline`, images/s", "`Classifier`", "Ratio"])
+    files = list(imagenet()[1].file[:64])
     for title, (name, _) in PAIRS.items():
-        stock, ours = (
-            transformers.pipeline("image-classification", name, device="cpu"),
-            Classifier.from_pretrained(name, device="cpu"),
-        )
-        speeds, accuracies = [], []
-        for predict in (stock, ours.predict):
-            predict(list(table.file[:2]))
-            start = time.perf_counter()
-            answers = predict(list(table.file))
-            speeds.append(len(table) / (time.perf_counter() - start))
-            right = [
-                a[0]["label"] == ours.labels[n] for a, n in zip(answers, table.label, strict=True)
-            ]
-            accuracies.append(f"{np.mean(right):.1%}")
-        row(
-            title,
-            *(f"{s:.1f}" for s in speeds),
-            f"{speeds[1] / speeds[0]:.1f}×",
-            ", ".join(accuracies),
-        )
+        ours = Classifier.from_pretrained(name, device="cpu")
+        stock = transformers.pipeline("image-classification", name, device="cpu", dtype=DTYPE)
+        runners = {size: partial(stock, files, batch_size=size) for size in (4, 16)}
+        *theirs, own = race(runners | {0: partial(ours.predict, files)}, 2).values()
+        speeds = (f"{len(files) / seconds:.1f}" for seconds in (min(theirs), own))
+        row(title, *speeds, f"{min(theirs) / own:.2f}×")
 
 
 def runtime_peers(name: str, calibration: torch.Tensor, folder: Path) -> dict[str, Runner]:
     """They run our export, whose fused projections and pruned last block only help them."""
-    import nncf
     import onnx
     import onnxruntime
-    import openvino
     from onnxruntime.quantization import quantize_dynamic
 
     export_onnx(name, folder)
     graph = onnx.load(folder / "model.onnx")
     del graph.graph.value_info[:]  # The quantizer infers shapes anew.
-    quantize_dynamic(graph, folder / "int8.onnx", ["MatMul"], per_channel=True)
+    quantize_dynamic(
+        graph,
+        folder / "int8.onnx",
+        ["MatMul"],
+        per_channel=True,
+        reduce_range=not torch.cpu._is_vnni_supported(),
+    )
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.force_spinning_stop", "1")  # while others run
     peers: dict[str, Runner] = {}
@@ -99,6 +92,11 @@ def runtime_peers(name: str, calibration: torch.Tensor, folder: Path) -> dict[st
         peers[title] = lambda x, s=session: torch.from_numpy(
             s.run(None, {"pixel_values": x.numpy()})[0]
         )
+    if not CPU_HAS_BF16:  # The other peers' best settings need it.
+        return peers
+    import nncf
+    import openvino
+
     core = openvino.Core()
     plain = core.read_model(folder / "model.onnx")
     sample = nncf.Dataset([x[None].numpy() for x in calibration])
@@ -127,6 +125,7 @@ def torch_peers(name: str, design: str) -> dict[str, Runner]:
 def optimize(title: str, model: str, data: Path, out: Path) -> None:
     facts, seconds = hf_vit("optimize", model, "--data", data, "--out", out, "--device", "cpu")
     print(f"\n{title}: `optimize` took {seconds:.0f} s and chose {facts['form']}.")
+    print(facts.get("declined") or f"Its bound is {facts['drop_upper_bound']:.2f} points.")
     print("It tried", ", ".join(f"{each['form']} ({each['score']:.1%})" for each in facts["tried"]))
 
 
@@ -142,9 +141,8 @@ def optimized(scratch: Path) -> None:
         normalize, load = original.preprocessing.normalize, original.preprocessing.load
         pixels = torch.stack([load(file) for file in held_out.file])
         calibration = normalize(torch.stack([load(file) for file in search.file[:32]]))
-        peers = torch_peers(name, design) | runtime_peers(
-            name, calibration, scratch / f"{design}-onnx"
-        )
+        peers = runtime_peers(name, calibration, scratch / f"{design}-onnx")
+        peers |= torch_peers(name, design) if CPU_HAS_BF16 else {}
         runners = {
             key: (lambda x, run=run, n=normalize: run(n(x).contiguous()))
             for key, run in peers.items()
@@ -154,40 +152,28 @@ def optimized(scratch: Path) -> None:
             "hf-vit optimized": Classifier.from_pretrained(out, device="cpu").logits,
         }
         header(["Runner", "Batch 1", "Batch 16", "Top-1"])
+        speeds = [_speeds(runners, pixels, batch) for batch in BATCHES]
         for key, run in runners.items():
-            # The optimized model's time depends on the images, so it runs them all. So do the
-            # peers whose accuracy is in question.
-            in_full = "hf-vit" in key or "int8" in key
-            cells = []
-            for batch in BATCHES:
-                parts = pixels[
-                    : len(pixels) if "optimized" in key or (in_full and batch > 1) else 32
-                ].split(batch)
-                run(parts[0]), run(parts[0])
-                start = time.perf_counter()
-                answers = torch.cat([run(part).argmax(1) for part in parts])
-                cells.append(f"{len(answers) / (time.perf_counter() - start):.1f}")
-            row(key, *cells, f"{(answers == labels).float().mean():.1%}" if in_full else "")
+            top_1 = ""
+            if "hf-vit" in key or "int8" in key:
+                answers = torch.cat([run(part).argmax(1) for part in pixels.split(16)])
+                top_1 = f"{(answers == labels).float().mean():.1%}"
+            row(key, *(f"{each[key]:.1f}" for each in speeds), top_1)
 
 
-def pets(scratch: Path, model: str) -> None:
-    from hf_vit.data.catalog import load_catalog
-
-    folder = data_folder() / "dogs_vs_cats"
-    optimize("Dogs vs cats", model, folder / "train.zip", scratch / "pets")
-    test = load_catalog(folder / "test_labels.csv").examples
-    header(["Model", "Images/s from files", "Test accuracy"])
-    for title, name in (("default", model), ("optimized", scratch / "pets")):
-        classifier, sources = (
-            Classifier.from_pretrained(name, device="cpu"),
-            [each.source for each in test],
-        )
-        seconds = race({"": lambda c=classifier, s=sources: c.probabilities(s)}, 1)[""]
-        right = [
-            a[0]["label"] in e.labels
-            for a, e in zip(classifier.predict(sources), test, strict=True)
-        ]
-        row(title, f"{len(test) / seconds:.0f}", f"{np.mean(right):.2%}")
+def _speeds(runners: dict[str, Runner], pixels: torch.Tensor, batch: int) -> dict[str, float]:
+    """They take turns. The optimized model's time depends on the images, so it runs them all."""
+    seconds: dict[str, list[float]] = {key: [] for key in runners}
+    for turn, images in enumerate(pixels[:240].split(48)):
+        for key, run in runners.items():
+            own = images if "optimized" in key else images[:16]
+            if not turn:
+                run(own[:batch])
+            start = time.perf_counter()
+            for part in own.split(batch):
+                run(part)
+            seconds[key].append((time.perf_counter() - start) / len(own))
+    return {key: 1 / np.mean(each) for key, each in seconds.items()}
 
 
 if __name__ == "__main__":
@@ -196,5 +182,3 @@ if __name__ == "__main__":
         for word, part in {"exact": exact, "files": from_files, "optimized": optimized}.items():
             if word in words:
                 part(Path(temporary))
-        if "pets" in words:
-            pets(Path(temporary), words[words.index("pets") + 1])

@@ -66,7 +66,7 @@ def test_bursts_with_arbitrary_labels_score_no_better_than_chance(fast, tmp_path
     assert "<img" in (tmp_path / "m.run/report.html").read_text().partition("<h2>Near-copies")[2]
 
 
-def test_copies_across_the_users_splits_are_told_everywhere(fast, tmp_path):
+def test_copies_across_the_users_splits_are_told_everywhere(fast, cli, tmp_path):
     save_bursts(tmp_path / "data/train", range(40), range(3))
     save_bursts(tmp_path / "data/test", range(30, 60), [9])
     out = fast(tmp_path / "data")
@@ -77,6 +77,10 @@ def test_copies_across_the_users_splits_are_told_everywhere(fast, tmp_path):
         f"{overlap['images']} of these images have a near-copy" in (out / "README.md").read_text()
     )
     assert "Without them, the accuracy is" in (tmp_path / "m.run/report.html").read_text()
+    later = cli("evaluate", out, tmp_path / "data/test", "--json").json
+    assert 10 <= later["across_splits"]["near_copies"] < 20
+    shutil.rmtree(tmp_path / "m.run/features")
+    assert "not looked for" in cli("evaluate", out, tmp_path / "data/test").out
 
 
 def test_a_chain_of_copies_is_told(fast, tmp_path):

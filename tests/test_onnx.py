@@ -1,12 +1,13 @@
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 import torch
-from helpers import COLOURS, DESIGNS, ROOT, picture, save_tiny, tiny_model
+from helpers import COLOURS, DESIGNS, ROOT, picture, python, save_tiny, tiny_model
 from onnxruntime import InferenceSession
 
 from hf_vit import Classifier
@@ -21,6 +22,25 @@ PICTURES = [
     *(picture((20 * n, 55, 230 - 20 * n), n, (30 + 9 * n, 90 - 7 * n)) for n in range(12)),
     picture((255, 255, 255)),
 ]
+
+
+OLDEST_RUNTIME = Path(sys.prefix, "oldest-runtime")  # which .ci/run installs
+ONE_PICTURE = """
+import sys, numpy, onnxruntime
+image = numpy.arange(6000, dtype="uint8").reshape(40, 50, 3)
+[scores, _] = onnxruntime.InferenceSession(sys.argv[1]).run(None, {"image": image})
+print(onnxruntime.__version__, *scores)
+"""
+
+
+def run_on_the_oldest_runtime(out):
+    if OLDEST_RUNTIME.exists():
+        old, new = (
+            python("-c", ONE_PICTURE, out / "classifier.onnx", env=env).stdout.split()
+            for env in ({"PYTHONPATH": str(OLDEST_RUNTIME)}, {})
+        )
+        assert old[0].startswith("1.22.")
+        assert np.float32(old[1:]) == pytest.approx(np.float32(new[1:]), abs=0.01)
 
 
 def exported(cli, model, out, *flags):
@@ -62,6 +82,7 @@ def test_a_cropping_multi_label_model_in_int8(cli, tmp_path):
     config = {"problem_type": MULTI_LABEL.problem_type, "hidden_size": 96}
     model = save_tiny("vit", tmp_path / "m", cropping, **config)
     check_classifier(tmp_path / "out", exported(cli, model, tmp_path / "out", "--int8"), 0.03)
+    run_on_the_oldest_runtime(tmp_path / "out")
     size = (tmp_path / "out/classifier.onnx").stat().st_size
     assert size < 0.5 * (model / "model.safetensors").stat().st_size
 
@@ -85,6 +106,7 @@ def test_a_cascade_is_exported_whole(cli, tmp_path):
     save_plan(model, plain.model, plan, {})
     classifier = exported(cli, model, tmp_path / "out")
     check_classifier(tmp_path / "out", classifier, 0.02)
+    run_on_the_oldest_runtime(tmp_path / "out")
     inputs = {"pixel_values": plain.preprocessing.normalize(pixels).numpy()}
     [logits] = InferenceSession(tmp_path / "out/model.onnx").run(None, inputs)
     assert logits == pytest.approx(classifier.logits(pixels).numpy(), abs=0.05)

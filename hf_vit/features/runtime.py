@@ -88,7 +88,7 @@ class Runtime(NamedTuple):
         return torch.autocast(kind, torch.float16, enabled=self.dtype == torch.float16)
 
     def turn(self) -> AbstractContextManager[Any]:
-        """Around all that one thread does on the device, from sending pixels to fetching results."""
+        """Around a thread's work on the device, from sending pixels to fetching results."""
         return _ONE_THREAD if self.device.type in ONE_THREAD_DEVICES else nullcontext()
 
     def send(self, pixels: Tensor) -> Tensor:

@@ -131,7 +131,7 @@ class Search:
         if result is None or confirmation.seconds(result) > slowest * self.seconds_an_image:
             raise Declined(
                 f"On {len(confirm.images.examples):,} images, no faster form could be shown to "
-                "keep the budget. More images may help, even without labels, or a larger --max-drop."
+                "keep the budget. Give more, even without labels, or a larger --max-drop."
             )
         alone = confirmation.as_ordinary_model(result, self.budget)
         confirmation, result = alone or (confirmation, result)

@@ -48,7 +48,7 @@ HEAD_IMAGES = 1000
 def add_student(
     job: Job, original: Loaded, trials: Trials, images: Images, confirm_rows: int
 ) -> tuple[Student | None, str | None]:
-    """Trains one and tries it. Also returns the Hub id of its start, unless that is the original."""
+    """Trains one and tries it. Also returns the small base's Hub id, if it started from that."""
     count, classes = images.truth.shape
     if (
         count < FEWEST_IMAGES

@@ -106,11 +106,13 @@ def _scaling_snippet(scaling: Scaling, usage: str) -> str:
     function = f"""```python
 import imagecodecs
 import numpy as np
+import tifffile
 from PIL import Image
 
 
 def picture(file):
-    values = np.atleast_3d(imagecodecs.imread(file))
+    is_tiff = str(file).lower().endswith((".tif", ".tiff"))
+    values = np.atleast_3d((tifffile if is_tiff else imagecodecs).imread(file))
     if len(values) < values.shape[2]:  # The channels come first.
         values = np.moveaxis(values, 0, 2)
     values = np.nan_to_num(values[..., {chosen}].astype(float))

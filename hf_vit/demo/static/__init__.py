@@ -1,6 +1,5 @@
 """A static Space: one page that runs the model's ONNX file in the visitor's browser."""
 
-import json
 import tempfile
 from pathlib import Path
 

@@ -7,15 +7,16 @@ gives an image the same answer in any batch.
 import numpy as np
 import onnx_ir as ir
 
-BLOCK = 64
+# Longer blocks are faster, but rows are padded to whole blocks.
+LONG_BLOCK, SHORT_BLOCK = 128, 64
 INT8_ARITHMETIC = 4  # as `accuracy_level`
 ZERO_POINT = 128  # the operator's default
 
 
-def _blocks(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """From [inputs, outputs]: codes [outputs, blocks, BLOCK], and each block's scale."""
+def _blocks(weight: np.ndarray, block: int) -> tuple[np.ndarray, np.ndarray]:
+    """From [inputs, outputs]: codes [outputs, blocks, block], and each block's scale."""
     inputs, outputs = weight.shape
-    blocks = np.pad(weight.T, ((0, 0), (0, -inputs % BLOCK))).reshape(outputs, -1, BLOCK)
+    blocks = np.pad(weight.T, ((0, 0), (0, -inputs % block))).reshape(outputs, -1, block)
     scales = np.abs(blocks).max(2).clip(1e-12) / 127
     return ((blocks / scales[..., None]).round() + ZERO_POINT).astype(np.uint8), scales
 
@@ -26,13 +27,14 @@ def quantize(graph: ir.Graph) -> None:
         if weight is None or weight.const_value is None or len(weight.const_value.shape) != 2:
             continue
         matrix = weight.const_value.numpy()
+        block = SHORT_BLOCK if len(matrix) % LONG_BLOCK else LONG_BLOCK
         parts = [
             ir.val(f"{node.name}_{name}", const_value=ir.tensor(array))
-            for name, array in zip(("codes", "scales"), _blocks(matrix), strict=True)
+            for name, array in zip(("codes", "scales"), _blocks(matrix, block), strict=True)
         ]
         for part in parts:
             graph.register_initializer(part)
-        shape = {"K": matrix.shape[0], "N": matrix.shape[1], "block_size": BLOCK}
+        shape = {"K": matrix.shape[0], "N": matrix.shape[1], "block_size": block}
         attributes = shape | {"bits": 8, "accuracy_level": INT8_ARITHMETIC}
         inputs = [node.inputs[0], *parts]
         new = ir.node("MatMulNBits", inputs, attributes, domain="com.microsoft")

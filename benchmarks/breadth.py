@@ -1,11 +1,11 @@
 """Every feature through every interface, on an input and on ten times it: breadth.py [WORD ...]
 
 Words choose among the columns and rows, as in `breadth.py Swin "1,000 classes" predict`.
-The models are small, so that whatever surrounds them shows. Each cell runs in a fork that has its
-libraries imported already; the last table has the whole processes. A cell reads: seconds for the
-small input → for the large, peak GB; **the peer's time over ours**, the peer's peak GB.
+The models are small, so that whatever surrounds them shows. Each run has a fork whose libraries
+are imported already; the last table has the whole processes.
 """
 
+import json
 import os
 import sys
 import tempfile
@@ -24,9 +24,16 @@ from hf_vit import cli
 os.environ.update(cli.ENVIRONMENT)  # for the peers too
 
 import breadth_peers as peers
+import numpy as np
+import onnxruntime
+from breadth_peers import SLIDE_TILE, Told
+from PIL import Image
+from slides import save_mosaic
 
 from hf_vit import Classifier, finetune
 from hf_vit.demo.serve import launch, load_models
+from hf_vit.demo.teach.cards import Cards
+from hf_vit.demo.teach.server import opened
 
 VIT = {"hidden_size": 192, "num_hidden_layers": 4, "num_attention_heads": 3}
 STOCK = {
@@ -47,7 +54,8 @@ INPUTS = {
 COLUMNS = [(name, "384 px") for name in STOCK] + [("ViT", name) for name in list(INPUTS)[1:]]
 # Within this ratio, noise could decide. Both sides then run again, and the better times count.
 CLOSE = 1.2
-EFFORTS = ("fast", "balanced", "full")
+# The others do not depend on the architecture, and run for the ViT alone.
+BY_ARCHITECTURE = ("train full", "predict, Python", "explain, Python", "convert", "export")
 ENDPOINTS = ("classify", "explain", "attention", "compare", "batch", "tiles")
 
 
@@ -61,7 +69,7 @@ class Case(NamedTuple):
 
     @property
     def epochs(self) -> int:
-        """For `full` and its peer."""
+        """For tuning and its peer."""
         return 6 if self.architecture == "VT" else 3
 
     @property
@@ -71,6 +79,10 @@ class Case(NamedTuple):
     @property
     def files(self) -> list[str]:
         return sorted(map(str, self.folder.glob("*/*")))
+
+    @property
+    def slide(self) -> Path:
+        return self.work / "slide.tif"
 
     def out(self) -> str:
         return tempfile.mkdtemp(dir=self.work)
@@ -94,17 +106,45 @@ def convert(case: Case, out: Any = None) -> None:
 
 def prepare(case: Case) -> None:
     convert(case, case.work / "base")
-    finetune(case.table, case.work / "model", model=case.work / "base", effort="fast")
+    finetune(case.table, case.work / "model", model=case.work / "base", effort="fast", mpp=0.5)
+    # Ten or a hundred tiles of tissue, in a quarter of a slide.
+    Image.open(case.few[0]).resize((SLIDE_TILE, SLIDE_TILE)).save(tile := case.work / "tile.png")
+    places = list(np.ndindex(len(case.few), 10))
+    save_mosaic(
+        case.slide, dict.fromkeys(places, tile), 20 * SLIDE_TILE, 2 * len(case.few) * SLIDE_TILE
+    )
 
 
-def train(case: Case, effort: str, interface: str) -> None:
-    options = {"effort": effort} | ({"epochs": case.epochs} if effort == "full" else {})
-    flags = [f"--{name}={value}" for name, value in options.items()]
-    base, out = case.work / "base", case.out()
-    if interface == "Python":
+def train(case: Case, effort: str, in_python: bool = False) -> Told:
+    """At the peer's size. `balanced` is made to tune, as its peer does."""
+    options: dict[str, Any] = {"effort": effort, "image_size": case.side}
+    options |= {} if effort == "fast" else {"epochs": case.epochs}
+    options |= {"stages": "probe,tune,blend,refit,keep-better"} if effort == "balanced" else {}
+    base, out = case.work / "base", Path(case.out())
+    if in_python:
         finetune(case.table, out, model=base, **options)
     else:
+        flags = [f"--{name}={value}" for name, value in options.items()]
         command("train", case.table, "--model", base, *flags, "--out", out)
+    return Told(accuracy=json.loads((out / "metrics.json").read_text())["accuracy"])
+
+
+def run_onnx(case: Case) -> Told:
+    command("export", case.work / "model", "--out", out := case.out())
+    session = onnxruntime.InferenceSession(f"{out}/classifier.onnx")
+    return peers.timed(
+        lambda f: session.run(None, {"image": np.asarray(Image.open(f))}), case.files
+    )
+
+
+def teach(case: Case) -> None:
+    """Its first page, and one correction."""
+    with opened(case.work / "model") as lesson:
+        Cards(lesson).review()
+        example = next(iter(lesson.state.labelled.values()))
+        lesson.label({example.digest: "class1"})
+        lesson.fit()
+        lesson.undo()
 
 
 def explain(case: Case) -> None:
@@ -113,43 +153,64 @@ def explain(case: Case) -> None:
         classifier.explain(file).overlay()
 
 
-def endpoint(case: Case, name: str) -> float:
-    return peers.requests(launch(load_models([case.work / "model"])).local_url, case, name)
+def demo_url(case: Case) -> str:
+    return launch(load_models([case.work / "model"])).local_url
 
 
 def on_model(name: str, words: Callable[[Case], list[Any]]) -> Callable[[Case], None]:
     return lambda case: command(name, case.work / "model", *words(case))
 
 
-# Each row's function, and its peer's. One that returns a number has timed itself.
+def in_python(method: str) -> Callable[[Case], Any]:
+    return lambda case: getattr(Classifier.from_pretrained(case.work / "model"), method)(case.files)
+
+
+# Each row's function, and its peer's.
 ROWS: dict[str, tuple[Callable[[Case], Any], Callable[..., Any] | None]] = {
     "inspect": (lambda case: command("inspect", case.folder), peers.inspect),
-    **{
-        f"train {effort}, {way}": (partial(train, effort=effort, interface=way), peers.train)
-        for effort in EFFORTS
-        for way in ("CLI", "Python")
-    },
+    "train fast": (partial(train, effort="fast"), peers.probe),
+    "train fast, Python": (partial(train, effort="fast", in_python=True), peers.probe),
+    "train balanced": (partial(train, effort="balanced"), peers.tune),
+    "train full": (partial(train, effort="full"), peers.tune),
     "predict, CLI": (on_model("predict", lambda case: [case.folder]), peers.predict),
-    "predict, Python": (
-        lambda case: Classifier.from_pretrained(case.work / "model").predict(case.files),
-        peers.predict,
-    ),
+    "predict, Python": (in_python("predict"), peers.predict),
     "predict, pipeline": (lambda case: peers.predict(case, case.work / "model"), peers.predict),
     "evaluate": (
         on_model("evaluate", lambda case: [case.folder, "--keep-trained", "--out", case.out()]),
         peers.predict,
     ),
+    "predict, slide": (
+        on_model("predict", lambda c: [c.slide, "--tile", SLIDE_TILE, "--out", f"{c.out()}/t.csv"]),
+        peers.tiles,
+    ),
+    "embed, CLI": (
+        on_model("embed", lambda case: [case.folder, "--out", f"{case.out()}/e.parquet"]),
+        peers.embed,
+    ),
+    "embed, Python": (in_python("embed"), peers.embed),
     "explain, CLI": (
         on_model("explain", lambda case: [*case.few, "--out", case.out()]),
         peers.explain_to_files,
     ),
     "explain, Python": (explain, peers.explain),
     "convert": (convert, None),
-    "optimize": (on_model("optimize", lambda c: ["--data", c.table, "--out", c.out()]), None),
+    "optimize": (
+        on_model(
+            "optimize",
+            lambda c: ["--data", c.table, "--max-drop", 25, "--minutes", 0.5, "--out", c.out()],
+        ),
+        None,
+    ),
     "export": (on_model("export", lambda case: ["--out", case.out()]), peers.export),
+    "classifier.onnx": (run_onnx, peers.run_onnx),
+    "teach": (teach, None),
+    "demo, plain HTTP": (
+        lambda case: peers.posts(demo_url(case), case),
+        partial(peers.demo, name="classify"),
+    ),
     **{
         f"demo /{name}": (
-            partial(endpoint, name=name),
+            lambda case, name=name: peers.requests(demo_url(case), case, name),
             partial(peers.demo, name=name) if name in ("classify", "explain", "batch") else None,
         )
         for name in ENDPOINTS
@@ -157,18 +218,27 @@ ROWS: dict[str, tuple[Callable[[Case], Any], Callable[..., Any] | None]] = {
 }
 
 
-def _quietly(case: Case, title: str, side: int) -> float | None:
+class Measured(NamedTuple):
+    seconds: float
+    gigabytes: float
+    accuracy: float | None
+
+    def __str__(self) -> str:
+        return f"{self.seconds:.1f}" + ("" if self.accuracy is None else f" ({self.accuracy:.0%})")
+
+
+def _quietly(case: Case, title: str, side: int) -> Told:
     with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere), redirect_stderr(nowhere):
         value = (ROWS[title][side] if title else prepare)(case)
-    return value if isinstance(value, float) else None
+    return value if isinstance(value, Told) else Told()
 
 
-def measure(case: Case, title: str, peer: bool = False) -> tuple[float, float]:
-    own_time, seconds, peak = in_fork(_quietly, case, title, peer)
-    return own_time or seconds, peak
+def measure(case: Case, title: str, peer: bool = False) -> Measured:
+    told, seconds, peak = in_fork(_quietly, case, title, peer)
+    return Measured(told.seconds or seconds, peak / 1024, told.accuracy)
 
 
-def column(architecture: str, name: str, titles: list[str], scratch: Path) -> list[str]:
+def table(architecture: str, name: str, titles: list[str], scratch: Path) -> None:
     *counts, size, side = INPUTS[name]
     kind, config = STOCK[architecture]
     cases = []
@@ -180,21 +250,19 @@ def column(architecture: str, name: str, titles: list[str], scratch: Path) -> li
         files = sorted(folder.glob("*/*"))[:few]
         cases.append(Case(folder, files, stock, side, work, architecture))
         measure(cases[-1], "")
-    cells, by_peer = [], {}
+    header([f"{architecture}, {name}", "Small, s", "Large, s", "GB", "Peer, s", "GB", "Ratio"])
+    by_peer: dict[Any, Measured] = {}
     for title in titles:
-        (small, _), (large, peak) = (measure(case, title) for case in cases)
-        against, peer = "", ROWS[title][1]
-        if peer:
-            theirs, their_peak = by_peer.get(peer) or measure(cases[1], title, peer=True)
-            if 1 / CLOSE < theirs / large < CLOSE:
-                large = min(large, measure(cases[1], title)[0])
-                theirs = min(theirs, measure(cases[1], title, peer=True)[0])
-            by_peer[peer] = theirs, their_peak
-            against = f"; **{theirs / large:.1f}×**, {their_peak / 1024:.1f}"
-        cell = f"{small:.1f} → {large:.1f}, {peak / 1024:.1f}{against}"
-        print(f"{architecture}, {name}, {title}: {cell}", file=sys.stderr, flush=True)
-        cells.append(cell)
-    return cells
+        small, large = (measure(case, title) for case in cases)
+        against = ["", "", ""]
+        if peer := ROWS[title][1]:
+            theirs = by_peer.get(peer) or measure(cases[1], title, peer=True)
+            if 1 / CLOSE < theirs.seconds / large.seconds < CLOSE:
+                large = min(large, measure(cases[1], title))
+                theirs = min(theirs, measure(cases[1], title, peer=True))
+            by_peer[peer] = theirs
+            against = [theirs, f"{theirs.gigabytes:.1f}", f"{theirs.seconds / large.seconds:.1f}×"]
+        row(title, small, large, f"{large.gigabytes:.1f}", *against)
 
 
 def start_up(scratch: Path) -> None:
@@ -233,13 +301,10 @@ def main(words: list[str]) -> None:
         import_module(f"hf_vit.{module}")
     titles = [title for title in ROWS if any(word in title for word in words)] or list(ROWS)
     columns = [each for each in COLUMNS if set(each) & set(words)] or COLUMNS
-    cells = []
     for architecture, name in columns:
+        own = [title for title in titles if architecture == "ViT" or title in BY_ARCHITECTURE]
         with tempfile.TemporaryDirectory() as scratch:
-            cells.append(column(architecture, name, titles, Path(scratch)))
-    header(["Feature", *map(", ".join, columns)])
-    for line in zip(titles, *cells, strict=True):
-        row(*line)
+            table(architecture, name, own, Path(scratch))
     with tempfile.TemporaryDirectory() as scratch:
         start_up(Path(scratch))
 

@@ -2,13 +2,19 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
+from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import datasets
 import gradio as gr
+import httpx
 import numpy as np
+import onnxruntime
 import onnxscript  # noqa: F401  (so that no fork has to import it)
+import openslide
+import probe_peer
 import stock_recipe
 import torch
 import transformers
@@ -19,6 +25,24 @@ from pytorch_grad_cam.utils.image import show_cam_on_image
 from transformers import AutoImageProcessor, AutoModelForImageClassification, pipeline
 
 from hf_vit.features.runtime import Runtime
+
+SLIDE_TILE = 224
+
+
+class Told(NamedTuple):
+    """What a run says of itself."""
+
+    seconds: float | None = None  # if only a part of it counts
+    accuracy: float | None = None
+
+
+def timed(run: Callable[[Any], Any], items: list[Any]) -> Told:
+    """After a first call."""
+    run(items[0])
+    start = time.perf_counter()
+    for item in items:
+        run(item)
+    return Told(time.perf_counter() - start)
 
 
 class Logits(torch.nn.Module):
@@ -38,9 +62,13 @@ def inspect(case: Any) -> None:
         row["image"].load()
 
 
-def train(case: Any) -> None:
+def tune(case: Any) -> Told:
     words = case.table, 1e-4, case.out(), case.stock, case.epochs, case.side
-    stock_recipe.main(*map(str, words))
+    return Told(accuracy=stock_recipe.main(*map(str, words)))
+
+
+def probe(case: Any) -> Told:
+    return Told(accuracy=probe_peer.main(*map(str, (case.table, 0, case.stock, case.side))))
 
 
 def _pipeline(model: Path) -> Any:
@@ -50,6 +78,12 @@ def _pipeline(model: Path) -> Any:
 
 def predict(case: Any, model: Path | None = None) -> None:
     _pipeline(model or case.stock)(case.files, batch_size=16)
+
+
+def embed(case: Any) -> None:
+    dtype = Runtime.choose().dtype
+    run = pipeline("image-feature-extraction", str(case.stock), dtype=dtype)
+    [each[0, 0] for each in run(case.files, batch_size=16, return_tensors=True)]
 
 
 def _grad_cam(case: Any) -> Callable[[Any], Image.Image]:
@@ -85,14 +119,34 @@ def explain_to_files(case: Any) -> None:
     explain(case, case.out())
 
 
-def export(case: Any) -> None:
+def export(case: Any) -> str:
     """With a dynamic batch, as ours has. Stock Swin does not export with fused attention."""
     stock = AutoModelForImageClassification.from_pretrained(case.stock, attn_implementation="eager")
     pixels, file = torch.zeros(2, 3, case.side, case.side), f"{case.out()}/m.onnx"
     torch.onnx.export(Logits(stock).eval(), (pixels,), file, dynamic_shapes=({0: "batch"},))
+    return file
 
 
-def demo(case: Any, name: str) -> float:
+def run_onnx(case: Any) -> Told:
+    session = onnxruntime.InferenceSession(export(case))
+    processor = AutoImageProcessor.from_pretrained(case.stock)
+
+    def answer(file: str) -> Any:
+        pixels = processor(Image.open(file), return_tensors="np").pixel_values
+        return session.run(None, {"pixel_values": pixels})
+
+    return timed(answer, case.files)
+
+
+def tiles(case: Any) -> None:
+    """Every tile that is not white, from OpenSlide into a batched pipeline."""
+    slide, side = openslide.OpenSlide(case.slide), SLIDE_TILE
+    corners = product(*(range(0, length, side) for length in slide.dimensions))
+    read = (slide.read_region(corner, 0, (side, side)).convert("RGB") for corner in corners)
+    list(_pipeline(case.stock)((t for t in read if np.asarray(t).mean() < 240), batch_size=16))
+
+
+def demo(case: Any, name: str) -> Told:
     """A plain Gradio app with the same endpoint."""
     run, overlay = _pipeline(case.stock), _grad_cam(case) if name == "explain" else None
 
@@ -113,13 +167,23 @@ def demo(case: Any, name: str) -> float:
     return requests(app.launch(prevent_thread_lock=True, quiet=True)[1], case, name)
 
 
-def requests(url: str, case: Any, name: str) -> float:
-    """The seconds that an endpoint takes, after a first request."""
+def requests(url: str, case: Any, name: str) -> Told:
     # Checking certificates would load them all for each upload, even over plain HTTP.
     client = Client(url, verbose=False, ssl_verify=False)
-    uploads = [handle_file(file) for file in (case.files[:2000] if name == "batch" else case.few)]
-    client.predict(uploads[:1] if name == "batch" else uploads[0], api_name=f"/{name}")
+    call = partial(client.predict, api_name=f"/{name}")
+    if name != "batch":
+        return timed(call, [handle_file(file) for file in case.few])
+    uploads = [handle_file(file) for file in case.files[:2000]]
+    call(uploads[:1])
     start = time.perf_counter()
-    for upload in [uploads] if name == "batch" else uploads:
-        client.predict(upload, api_name=f"/{name}")
-    return time.perf_counter() - start
+    call(uploads)
+    return Told(time.perf_counter() - start)
+
+
+def posts(url: str, case: Any) -> Told:
+    with httpx.Client(base_url=url, timeout=120) as client:
+
+        def post(file: Path) -> None:
+            client.post("/classify", files={"image": file.read_bytes()}).raise_for_status()
+
+        return timed(post, case.few)

@@ -1,6 +1,6 @@
 """`optimize` and `export` from JPEG files, scored on images that no step saw.
 
-optimizing.py pets|trashnet MODEL OUT [FLAG ...]   optimizes MODEL, unless OUT exists, and times both
+optimizing.py pets|trashnet MODEL OUT [FLAG ...]   optimizes unless OUT exists, and times both
 optimizing.py export MODEL OPTIMIZED               for dogs vs cats, beside the stock export
 optimizing.py splits                               whether the budget holds, over ten splits
 """

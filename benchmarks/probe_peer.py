@@ -1,4 +1,4 @@
-"""The peer for `fast`: probe_peer.py TABLE.csv SEED [BASE]
+"""The peer for `fast`: probe_peer.py TABLE.csv SEED [BASE SIDE]
 
 scikit-learn's logistic regression on the stock DINOv2's class token and mean patch token, with its
 strength chosen by cross-validation. The last line printed is the test accuracy as JSON.
@@ -22,9 +22,11 @@ HAS_BF16 = DEVICE == "cuda" or torch.cpu._is_avx512_bf16_supported()
 
 
 @torch.inference_mode()
-def main(table_file: str, seed: str, base: str = "facebook/dinov2-small") -> None:
+def main(
+    table_file: str, seed: str, base: str = "facebook/dinov2-small", side: str = "224"
+) -> float:
     table = pd.read_csv(table_file)
-    whole = {"size": {"height": 224, "width": 224}, "do_center_crop": False}
+    whole = {"size": {"height": int(side), "width": int(side)}, "do_center_crop": False}
     processor = AutoImageProcessor.from_pretrained(base, **whole)
     model = AutoModel.from_pretrained(base).to(DEVICE, torch.bfloat16 if HAS_BF16 else None)
     pooled = []
@@ -39,8 +41,8 @@ def main(table_file: str, seed: str, base: str = "facebook/dinov2-small") -> Non
         {"C": [0.01, 0.1, 1]},
         cv=StratifiedKFold(3, shuffle=True, random_state=int(seed)),
     ).fit(features[~is_test], table.label[~is_test])
-    print(json.dumps({"accuracy": search.score(features[is_test], table.label[is_test])}))
+    return search.score(features[is_test], table.label[is_test])
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    print(json.dumps({"accuracy": main(*sys.argv[1:])}))

@@ -25,13 +25,13 @@ MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 def main(
     table: str, rate: str, out: str, base: str = BASE, epochs: str = "3", side: str = "224"
-) -> None:
+) -> float:
     set_seed(0)
     rows = Dataset.from_csv(table).class_encode_column("label").cast_column("file", Image("RGB"))
     processor = AutoImageProcessor.from_pretrained(base)
     augment = v2.Compose(
         [
-            v2.RandomResizedCrop(int(side)),
+            v2.RandomResizedCrop(int(side), scale=(0.5, 1)),
             v2.RandomHorizontalFlip(),
             v2.ToImage(),
             v2.ToDtype(torch.float32, scale=True),
@@ -67,8 +67,8 @@ def main(
     trainer.save_model()
     test = split("test", lambda images: processor(images, return_tensors="pt").pixel_values)
     result = trainer.predict(test)
-    print(json.dumps({"accuracy": (result.predictions.argmax(1) == result.label_ids).mean()}))
+    return float((result.predictions.argmax(1) == result.label_ids).mean())
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    print(json.dumps({"accuracy": main(*sys.argv[1:])}))

@@ -16,13 +16,15 @@ def test_distillation_brings_a_linformer_closer_to_its_vit(cli, tiny, colours, t
     save_model(teacher, tmp_path / "vit")
     pixels = torch.stack([teacher.preprocessing.load(file) for file in colours.glob("test/*/*")])
     pixels, distances = teacher.preprocessing.normalize(pixels), []
-    wanted = teacher.encoder(pixels).last_hidden_state
+    both = pixels, torch.nn.functional.interpolate(pixels, scale_factor=2, mode="bicubic")
     for steps in (0, 40):
         command = flags(to="linformer", data=colours, k=2, steps=steps, out=tmp_path / str(steps))
         assert cli("convert", tmp_path / "vit", *command).status == 0
         student = load_model(tmp_path / str(steps))
-        distances.append((student.encoder(pixels).last_hidden_state - wanted).norm())
-    assert student.model.config.k == 2 and distances[1] < 0.95 * distances[0]
+        distances.append(
+            torch.stack([(student.encoder(x)[0] - teacher.encoder(x)[0]).norm() for x in both])
+        )
+    assert student.model.config.k == 2 and (distances[1] < 0.95 * distances[0]).all()
 
 
 @pytest.mark.parametrize("side", [32, 56, 112, 128])

@@ -18,7 +18,7 @@ from hf_vit.errors import HfVitError
 from hf_vit.models.base import Encoder, ImageClassifier
 from hf_vit.models.linformer import HFLinformerConfig, SequenceProjection
 from hf_vit.models.vit import HFViTConfig
-from hf_vit.train.clock import Clock
+from hf_vit.train.clock import Clock, Pace
 from hf_vit.train.job import Job, join_processes
 from hf_vit.train.options import Options
 from hf_vit.train.trainer import ImageTrainer, training_arguments
@@ -28,11 +28,18 @@ from hf_vit.weights.save import record_of, save_model
 
 PROJECTION_RATE = 0.4
 BATCH, LEARNING_RATE = 8, 3e-4
-CONVERSION_STEPS = 2800
+CONVERSION_STEPS, CONVERSION_MINUTES = 2800, 25
+# The keys, as a share of the tokens. A model that is only converted gets no tuning to make up for
+# what pooling loses, and is meant for larger images, where the same keys pool far more.
+KEYS_FOR_TRAINING, KEYS_FOR_CONVERSION = 1 / 3, 3 / 4
+# In a conversion, this share of the steps has pictures of twice the side, and so a quarter as many.
+LARGE_SHARE = 0.75
 
 
-def untrained_linformer(teacher: Loaded, **shortening: Any) -> Loaded:
-    """The ViT's weights, with projections that start by pooling the tokens to a third."""
+def untrained_linformer(
+    teacher: Loaded, share: float = KEYS_FOR_TRAINING, **shortening: Any
+) -> Loaded:
+    """The ViT's weights, with projections that start by pooling the tokens to this share."""
     config, encoder = teacher.model.config, teacher.encoder
     if type(config) is not HFViTConfig:
         raise HfVitError("Only a ViT can be turned into a Linformer.")
@@ -43,7 +50,7 @@ def untrained_linformer(teacher: Loaded, **shortening: Any) -> Loaded:
         )
     side = min(teacher.preprocessing.size)
     grid = config.grid(side, side)
-    bands = math.isqrt(max(0, grid.tokens // 3 - grid.prefix))
+    bands = math.isqrt(max(0, int(grid.tokens * share) - grid.prefix))
     fields = config.to_dict() | {"image_size": side, "k": grid.prefix + max(1, bands) ** 2}
     del fields["model_type"], fields["stock_rounding"]
     config = HFLinformerConfig.from_dict(fields | shortening)
@@ -94,8 +101,22 @@ class Imitation:
         return blocks + last.mean() + summary.mean(), got.pooler_output
 
 
+class AtTwoSizes(Imitation):
+    """For pixels of twice the model's side."""
+
+    def __call__(self, model: nn.Module, pixels: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+        is_large = torch.rand(()) < LARGE_SHARE
+        pixels = pixels[: math.ceil(len(pixels) / 4)] if is_large else F.avg_pool2d(pixels, 2)
+        return super().__call__(model, pixels, rows)
+
+
 def distill(
-    job: Job, teacher: Loaded, student: Loaded, images: list[Example], steps: int
+    job: Job,
+    teacher: Loaded,
+    student: Loaded,
+    images: list[Example],
+    steps: int,
+    two_sizes: bool = False,
 ) -> Loaded:
     """Only attention learns. The MLPs hold most of what the ViT knows, and stay as they are."""
     if not steps:
@@ -113,16 +134,18 @@ def distill(
         warmup_steps=0.05,
         weight_decay=0,
     )
+    preprocessing, (height, width) = student.preprocessing, student.preprocessing.size
     trainer = ImageTrainer(
         job,
         "Distilling",
-        student.preprocessing,
-        Imitation(job, teacher.encoder),
+        preprocessing.at_size((2 * height, 2 * width)) if two_sizes else preprocessing,
+        (AtTwoSizes if two_sizes else Imitation)(job, teacher.encoder),
         lambda name: PROJECTION_RATE if "projections." in name else 1,
         images,
         [],
         # The teacher sees the same picture, so no flip can make a label wrong.
         flips="mirror" if job.options.flips == "auto" else job.options.flips,
+        pace=Pace(job.clock.seconds_left()) if two_sizes and job.clock.minutes else None,
         model=encoder,
         args=arguments,
     )
@@ -142,20 +165,21 @@ def convert_to_linformer(
 
 
 def _convert(model: str, data: Any, out: Path, steps: int | None, k: int | None) -> None:
+    clock = Clock(CONVERSION_MINUTES if steps is None else None)
     steps = CONVERSION_STEPS if steps is None else steps
     config = {} if k is None else {"k": k}
     options = Options(min_crop=0.4, colour_jitter=0.3, distill_steps=steps, config=config)
     torch.manual_seed(options.seed)
     teacher = load_model(model)
-    student = untrained_linformer(teacher, **options.config)
+    student = untrained_linformer(teacher, KEYS_FOR_CONVERSION, **options.config)
     catalog = load_catalog(data, DataOptions(label_level="none"), teacher.preprocessing.scaling)
     images = [each for each in catalog.examples + catalog.unlabelled if each.split != "test"]
     if not images:
         raise HfVitError(f"{data} has no images to distil on, outside a test split.")
-    job = Job(options, *join_processes(options), out, Clock(None))
+    job = Job(options, *join_processes(options), out, clock)
     job.require_shared_disk()
     job.begin(student, images)
-    student = distill(job, teacher, student, images, steps)
+    student = distill(job, teacher, student, images, steps, two_sizes=True)
     job.processes.wait_for_everyone()
     if job.processes.is_main_process:
         save_model(student, out, record_of(teacher))

@@ -4,7 +4,16 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import COLOURS, DESIGNS, class_folders, metrics, picture, save_tiny, tiny_model
+from helpers import (
+    COLOURS,
+    DESIGNS,
+    changed,
+    class_folders,
+    metrics,
+    picture,
+    save_tiny,
+    tiny_model,
+)
 from transformers import AutoModelForImageClassification
 
 from hf_vit import Classifier, finetune
@@ -92,6 +101,10 @@ def test_images_that_the_encoder_was_tuned_on_confirm_nothing(optimized, tiny, m
     model = finetune(many, tmp_path / "t", model=tiny["vit"], stages="probe,tune", epochs=1)
     facts = optimized(model, many, "--max-drop", 4)[1]
     assert "not tuned on" in facts["declined"] and facts["confirmation_images"] < 30
+    for records in tmp_path.glob("*.run"):
+        shutil.rmtree(records)
+    assert optimized(model, many, "--max-drop", 10, out="a")[1]["confirmation_images"] == 0
+    assert "declined" not in optimized(model, many, "--max-drop", 10, "--unseen", out="b")[1]
 
 
 def test_a_student_is_an_ordinary_model(cli, optimized, trained, many, monkeypatch, tmp_path):
@@ -117,6 +130,14 @@ def test_a_student_is_an_ordinary_model(cli, optimized, trained, many, monkeypat
     assert classifier.preprocessing.size == (16, 16)
     left_out = cli("evaluate", out, many, "--json").json["left_out"]["trained_on"]
     assert left_out == facts["student_images"] + facts["search_images"]
+    assert "its original" in cli("optimize", out, "--data", many, "--out", tmp_path / "x").err
+    own = shutil.copytree(trained, tmp_path / "own")
+    with (own / "README.md").open("a") as card:
+        card.write("\nMy own note.\n")
+    facts = optimized(own, many, "--max-drop", 10, "--overwrite", "--unseen", out="own")[1]
+    assert facts["form"] == "student 16 px" and not changed(trained, own)
+    assert (own / "README.md").read_text().count("My own note.") == 1
+    assert Classifier.from_pretrained(own).answers(picture(COLOURS["red"]))[0].label == "red"
 
 
 @pytest.mark.parametrize("design", DESIGNS)
@@ -205,7 +226,7 @@ def test_large_groups_all_take_part_and_stay_whole(trained, many):
         images.answered(classifier, examples, features, ids, Record()), 30, 45
     )
     groups = [{example.group for example in part.examples} for part in shares]
-    assert sum(map(len, groups)) == len(set.union(*groups)) == 12
+    assert sum(map(len, groups)) == len(set.union(*groups)) == 12 and len(groups[2]) == 5
     assert (len(shares.search.examples), len(shares.confirm.examples)) == (30, 45)
 
 

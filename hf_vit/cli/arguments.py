@@ -190,6 +190,7 @@ def _optimize(parser: Parser) -> None:
     parser.add_argument(
         "--minutes", type=_amount, default=10.0, help="for the search and a student (default 10)"
     )
+    parser.flag("--unseen", "for a model with no .run folder: it was not trained on these images")
     parser.output("DIR", "the optimized model folder", required=True)
     parser.data_options()
     parser.runtime_options()

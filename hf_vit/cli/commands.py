@@ -251,7 +251,7 @@ def optimize(args: Namespace) -> Outcome:
     with claimed(args.out, args.overwrite), quiet_libraries():
         loaded = load_model(args.model)
         catalog = _catalog(args, loaded, needs_labels=False)
-        settings = (args.max_drop, args.device, args.dtype)
+        settings = (args.max_drop, args.device, args.dtype, args.unseen)
         facts = run.optimize(loaded, catalog, args.out, clock, *settings)
     text = f"{results.describe(facts)}\nModel: {args.out}"
     return Outcome(facts | {"model": str(args.out)}, text)

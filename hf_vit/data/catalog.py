@@ -208,7 +208,7 @@ def load_catalog(
     if not has_slides:
         to_check = [example for example in layout.examples if example.problem is None]
         checked = set() if already_checked is None else already_checked
-        scaling = check_images(to_check, scaling, checked, processes or Processes())
+        scaling = check_images(to_check, scaling, checked, processes)
     readable = [example for example in layout.examples if example.problem is None]
     # No labels can be an answer in a multi-label task, but not for a whole split.
     with_labels = {example.split for example in readable if example.labels}

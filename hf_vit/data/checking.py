@@ -35,7 +35,10 @@ def digest_of(source: Source) -> bytes:
 
 
 def check_images(
-    examples: list[Example], known: Scaling, already_checked: set[bytes], processes: Processes
+    examples: list[Example],
+    known: Scaling,
+    already_checked: set[bytes],
+    processes: Processes | None = None,
 ) -> Scaling:
     """Fill in each example's digest, or its problem. A model's `known` scale is kept.
 
@@ -43,7 +46,7 @@ def check_images(
     scaling. They are not decoded again, and the others of that kind are added to it.
     """
     already_checked = set() if known.channels else already_checked
-    rank, world, gather = processes
+    rank, world, gather = processes or Processes()
     own = examples[rank::world]
     checks = map_ahead(partial(_check, scaling=known, already_checked=already_checked), own, 32)
     extents = list(progress("Checking images", checks, len(own)))

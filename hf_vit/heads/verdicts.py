@@ -90,7 +90,7 @@ class Familiarity:
             if rest.any() and (others := Statistics.measure(features[rest], targets.take(rest))):
                 distances.append(Distances(others)(features[own]).numpy())
         whole = Statistics.measure(features, targets) if distances else None
-        return whole and Familiarity(whole, distance_limit(np.concatenate(distances)))
+        return Familiarity(whole, distance_limit(np.concatenate(distances))) if whole else None
 
     def with_floor(self, probability_floor: float) -> "Verdicts":
         return Verdicts(self.statistics, self.distance_limit, probability_floor)

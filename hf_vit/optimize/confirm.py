@@ -79,6 +79,11 @@ class Confirmation:
         other = again.fastest_within(budget)
         return (again, other) if other and len(again.used(other)) == 1 else None
 
+    @property
+    def has_labels(self) -> bool:
+        """Whether there are enough for an accuracy that is worth stating."""
+        return int(self.views.images.is_labelled.sum()) >= LABELS_FOR_CALIBRATION
+
     def labelled(self, logits: Tensor) -> tuple[np.ndarray, np.ndarray]:
         """The probabilities and the truth of the unaltered images that have labels."""
         images = self.views.images
@@ -87,8 +92,8 @@ class Confirmation:
         return probabilities.numpy(), images.truth[images.is_labelled].numpy()
 
     def score(self, logits: Tensor) -> float:
-        """Accuracy or, with no labels, agreement with the original."""
-        if not self.views.images.is_labelled.any():
+        """Accuracy or, with too few labels, agreement with the original."""
+        if not self.has_labels:
             return 1 - self.reference.differs(logits).float().mean().item()
         return float(self.reference.task.is_right(*self.labelled(logits)).mean())
 
@@ -130,6 +135,6 @@ class Confirmation:
         """With few labels the original's holds, since every stage has its calibration."""
         verdicts = self.trials.classifier.verdicts
         probabilities, truth = self.labelled(result.logits)
-        if verdicts and len(truth) >= LABELS_FOR_CALIBRATION:
+        if verdicts and self.has_labels:
             return probability_floor(probabilities, truth, self.reference.task)
         return verdicts.probability_floor if verdicts else None

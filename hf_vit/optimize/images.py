@@ -1,6 +1,5 @@
 """The user's images, with the original's answers, shared out among the steps of a search."""
 
-import math
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hf_vit.console import progress
+from hf_vit.console import progress, say
 from hf_vit.data.augment import DRAWS, Augmentation
 from hf_vit.data.catalog import Catalog, classes_of
 from hf_vit.data.examples import Example
@@ -25,8 +24,11 @@ from hf_vit.heads.selection import select_probe
 from hf_vit.heads.task import Targets, Task, truth_table
 from hf_vit.inference.classifier import Classifier
 from hf_vit.optimize.budget import Reference
+from hf_vit.optimize.search import MOST_COUNTED_IN_A_GROUP
 from hf_vit.reports.scoring import match_classes
 from hf_vit.train.copies import Likeness, mark
+from hf_vit.train.earlier import has_frozen_encoder, was_trained_here, whole_record
+from hf_vit.weights.load import Loaded
 from hf_vit.weights.record import Record
 
 FEWEST_IMAGES = 6
@@ -35,22 +37,45 @@ LABELS_FOR_CALIBRATION = 50
 # Where images are few, each is also seen cropped, mirrored and recoloured, up to this many in all.
 MOST_VIEWS = 4
 VIEWS = Augmentation(min_crop=0.6, flips="mirror", colour=0.15)
+NO_RECORD = (
+    "There is no whole record of what this model was trained on, so these images count as its "
+    "training images. If they are not, add --unseen."
+)
 
 
 def usable_images(catalog: Catalog, classifier: Classifier) -> tuple[list[Example], dict[str, int]]:
-    """All outside a test split, and their classes' ids. Other labels are taken off."""
+    """All outside a test split, and their classes' ids. Labels that do not fit are taken off."""
     images, ids = catalog.split("train", "validation"), {}
     if len(classes_of(images)) > 1:  # A lone folder's name is no label.
         ids = match_classes(classes_of(images), classifier)
-        images = [each for each in images if all(label in ids for label in each.labels or ())]
-    unlabelled = [replace(each, labels=None) for each in catalog.unlabelled if each.split != "test"]
-    images = [each if ids else replace(each, labels=None) for each in images] + unlabelled
+
+    def fits(labels: tuple[str, ...]) -> bool:
+        is_one_too_many_or_few = classifier.task.is_exclusive and len(labels) != 1
+        return bool(ids) and set(labels) <= ids.keys() and not is_one_too_many_or_few
+
+    images = [each if fits(each.labels or ()) else replace(each, labels=None) for each in images]
+    images += [replace(each, labels=None) for each in catalog.unlabelled if each.split != "test"]
     if (count := len(units(images))) < FEWEST_IMAGES:
         raise HfVitError(
             f"{catalog.name} has {count} distinct images or groups outside a test split, "
             f"which is never searched on. Give at least {FEWEST_IMAGES}; hundreds are better."
         )
     return images, ids
+
+
+def known_images(loaded: Loaded, images: list[Example], are_unseen: bool) -> Record:
+    """What the model has learnt from or, without a record of that, may have.
+
+    The other images of a group that the encoder was tuned on count as tuned on.
+    """
+    record = whole_record(loaded)
+    digests, tuned_on = record.digests, record.tuned_on or frozenset()
+    if was_trained_here(loaded) and not record.is_complete and not are_unseen:
+        say(NO_RECORD)
+        digests = frozenset(each.digest for each in images)
+        tuned_on = tuned_on if has_frozen_encoder(loaded) else digests
+    groups = ({images[row].digest for row in unit} for unit in units(images))
+    return Record(digests, tuned_on.union(*(own for own in groups if own & tuned_on)))
 
 
 def in_turns(groups: list[list[int]]) -> list[int]:
@@ -143,7 +168,8 @@ def answered(
             can_confirm[unit] = False
     reference, scored = Reference(task, logits, actual - logits), is_labelled & can_confirm
     if scored.sum() >= LABELS_FOR_CALIBRATION:
-        reference.calibration = fit_temperature(logits[scored], targets.take(scored)).factor
+        # A fit to few labels errs towards doubt, which would make a changed answer look cheap.
+        reference.calibration = max(1, fit_temperature(logits[scored], targets.take(scored)).factor)
     return Images(examples, features, reference, truth, is_labelled, can_confirm)
 
 
@@ -182,17 +208,16 @@ def shared_out(images: Images, for_search: int, for_confirmation: int) -> Shares
     groups.sort(key=lambda group: not images.can_confirm[group].all())
     total, checkable = len(images.examples), sum(bool(images.can_confirm[g].all()) for g in groups)
 
-    def dealt(wanted: int, share: float, most_groups: int) -> list[int]:
-        """Whole groups are taken, at least that share of them, and then `wanted` of their rows."""
-        sizes = np.cumsum([len(group) for group in groups])
-        enough = int(np.searchsorted(sizes, wanted)) + 1
-        count = min(most_groups, max(enough, math.floor(share * len(groups))))
+    def dealt(wanted: int, most_groups: int) -> list[int]:
+        """Whole groups are taken, and then `wanted` of their rows."""
+        sizes = np.cumsum([min(len(group), MOST_COUNTED_IN_A_GROUP) for group in groups])
+        count = min(most_groups, int(np.searchsorted(sizes, wanted)) + 1)
         taken, groups[:] = groups[:count], groups[count:]
         return in_turns(taken)[:wanted]
 
     wanted = min(for_confirmation, 2 * total // 3)
-    confirm = dealt(wanted, min(1 / 3, wanted / total), min(checkable, 2 * len(groups) // 3))
-    search = dealt(for_search, min(1 / 6, for_search / total), len(groups))
+    confirm = dealt(wanted, min(checkable, 2 * len(groups) // 3))
+    search = dealt(for_search, len(groups))
     return Shares(*map(images.take, (in_turns(groups), search, confirm)))
 
 
@@ -214,7 +239,8 @@ class Views:
     @property
     def likely_worth(self) -> float:
         """In independent images, before that is measured: a further view counts about half."""
-        return (len(self) + len(self.images.examples)) / 2
+        groups = len(np.unique(self.units))
+        return min((len(self) + len(self.images.examples)) / 2, MOST_COUNTED_IN_A_GROUP * groups)
 
     @property
     def units(self) -> np.ndarray:

@@ -13,7 +13,7 @@ from hf_vit.optimize.confirm import Confirmation
 from hf_vit.optimize.search import Confirmed
 from hf_vit.reports.metrics import SPECIFICITY
 from hf_vit.reports.scoring import Scored
-from hf_vit.train.earlier import whole_record
+from hf_vit.train.earlier import was_trained_here, whole_record
 from hf_vit.weights.load import Loaded, assemble, reconfigured
 from hf_vit.weights.record import Record
 from hf_vit.weights.save import new_version, record_of, saved_metrics
@@ -38,7 +38,7 @@ def facts_of(found: Found, max_drop: float) -> dict[str, Any]:
         "form": "".join([str(first), *later]),
         "is_student": found.stands_alone,
         "student_base": found.student_base,
-        "measure": "accuracy" if images.is_labelled.any() else "agreement",
+        "measure": "accuracy" if confirmation.has_labels else "agreement",
         "images_per_second": {"before": 1 / before, "after": 1 / after},
         "score": {
             "before": confirmation.score(confirmation.reference.logits),
@@ -47,7 +47,9 @@ def facts_of(found: Found, max_drop: float) -> dict[str, Any]:
         "drop": 100 * confirmation.drop(result.logits),
         "drop_upper_bound": 100 * result.upper_bound,
         "max_drop": max_drop,
-        "confirmation_images": int(images.is_labelled.sum()) or len(images.examples),
+        "confirmation_images": int(images.is_labelled.sum())
+        if confirmation.has_labels
+        else len(images.examples),
     }
 
 
@@ -57,8 +59,9 @@ def describe(facts: dict[str, Any]) -> str:
     speed, score = facts["images_per_second"], facts["score"]
     return (
         f"Chosen: {facts['form']}.\n"
-        f"On images that the search did not see: {speed['before']:.1f} → {speed['after']:.1f} "
-        f"images/s ({speed['after'] / speed['before']:.1f}×), "
+        f"Speed, without reading the files: {speed['before']:.1f} → {speed['after']:.1f} images/s "
+        f"({speed['after'] / speed['before']:.1f}×).\n"
+        "On images that the search did not see: "
         f"{facts['measure']} {score['before']:.1%} → {score['after']:.1%}.\n"
         f"With 95% confidence, it loses at most {facts['drop_upper_bound']:.2f} points on images "
         "like these."
@@ -71,6 +74,10 @@ def _metrics_of_weights(loaded: Loaded) -> dict[str, Any]:
     return metrics.get("original", metrics)
 
 
+def is_student(loaded: Loaded) -> bool:
+    return bool(_metrics_of_weights(loaded).get("optimized"))
+
+
 def save_exact(loaded: Loaded, out: Path) -> None:
     verdicts, metrics = Verdicts.of(loaded), _metrics_of_weights(loaded)
     with new_version(loaded, loaded, out, record_of(loaded), metrics) as folder:
@@ -80,7 +87,7 @@ def save_exact(loaded: Loaded, out: Path) -> None:
 
 def _metrics(found: Found) -> dict[str, Any]:
     confirmation, images = found.confirmation, found.confirmation.views.images
-    if not images.is_labelled.any():
+    if not confirmation.has_labels:
         return {"warnings": []}
     examples = list(compress(images.examples, images.is_labelled.tolist()))
     name = "confirmation" + ", corrected for training" * bool(images.reference.memory.any())
@@ -90,12 +97,13 @@ def _metrics(found: Found) -> dict[str, Any]:
 
 
 def _record(loaded: Loaded, found: Found) -> Record:
-    """The forms have learnt the original's answers for these images, which could hide a loss."""
-    earlier, learnt = whole_record(loaded), digests_of(found.student_images)
-    return Record(
-        earlier.digests | learnt | digests_of(found.search_images),
-        (earlier.tuned_on or frozenset()) | (learnt if found.stands_alone else frozenset()),
-        earlier.is_complete or not loaded.is_ours,
+    record, learnt = whole_record(loaded), frozenset(digests_of(found.student_images))
+    if found.stands_alone:
+        tuned_on = (record.tuned_on or frozenset()) | learnt
+        record = record._replace(digests=record.digests | learnt, tuned_on=tuned_on)
+    is_complete = record.is_complete or not was_trained_here(loaded)
+    return record._replace(
+        is_complete=is_complete, imitated=learnt | digests_of(found.search_images)
     )
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -21,19 +22,18 @@ from hf_vit.optimize.images import (
     Images,
     Views,
     answered,
+    known_images,
     most_telling,
     original_features,
     shared_out,
     usable_images,
 )
-from hf_vit.optimize.results import Found, facts_of, save_exact, save_found
+from hf_vit.optimize.results import Found, facts_of, is_student, save_exact, save_found
+from hf_vit.optimize.search import MOST_COUNTED_IN_A_GROUP
 from hf_vit.optimize.student import add_student
-from hf_vit.reports.scoring import NO_RECORD
 from hf_vit.train.clock import Clock
-from hf_vit.train.earlier import was_trained_here, whole_record
 from hf_vit.train.job import Job, join_processes
 from hf_vit.train.options import Options
-from hf_vit.weights.folder import remove_work
 from hf_vit.weights.load import Loaded
 
 MOST_IMAGES, SEARCH_IMAGES = 20_000, 300
@@ -60,6 +60,7 @@ def optimize(
     max_drop: float = 1.0,
     device: str | None = None,
     dtype: str | None = None,
+    are_unseen: bool = False,
 ) -> dict[str, Any]:
     """`max_drop` is in points of accuracy or, with no labels, of agreement with the original."""
     if not 0 <= max_drop <= 100:
@@ -67,31 +68,44 @@ def optimize(
     if loaded.model.config.bag_pooling or catalog.has_bags:
         raise HfVitError("Optimizing is for models and data of single images, not of bags.")
     loaded.require_head()
-    options = Options(device=device, dtype=dtype, min_crop=0.5, colour_jitter=0.2)
+    if is_student(loaded):
+        raise HfVitError(
+            "This model is a student, and has spent a budget already. Optimize its original."
+        )
+    classifier = Classifier(copy.deepcopy(loaded), device, dtype, optimized=False)
+    options = Options(
+        device=classifier.runtime.device.type, dtype=dtype, min_crop=0.5, colour_jitter=0.2
+    )
     job = Job(options, *join_processes(options), out, clock)
-    search = Search(job, loaded, catalog, min(max_drop / 100, 0.999))
+    search = Search(job, loaded, classifier, catalog, min(max_drop / 100, 0.999), are_unseen)
     try:
-        found = search.run()
+        with tempfile.TemporaryDirectory() as work:
+            job.work = Path(work)
+            found = search.run()
     except Declined as why:
         facts = {"form": "the original", "drop": 0.0, "drop_upper_bound": 0.0, "declined": str(why)}
         save_exact(loaded, out)
     else:
         facts = facts_of(found, max_drop)
         save_found(loaded, found, facts, out)
-    remove_work(out)
     return facts | {"max_drop": max_drop} | search.facts()
 
 
 class Search:
-    def __init__(self, job: Job, loaded: Loaded, catalog: Catalog, budget: float) -> None:
+    def __init__(
+        self,
+        job: Job,
+        loaded: Loaded,
+        classifier: Classifier,
+        catalog: Catalog,
+        budget: float,
+        are_unseen: bool,
+    ) -> None:
         """Reads the images, and shares them out."""
         self.job, self.loaded, self.budget = job, loaded, budget
-        device, dtype = job.options.device, job.options.dtype
-        self.classifier = Classifier(copy.deepcopy(loaded), device, dtype, optimized=False)
-        self.record, self.tried = whole_record(loaded), list[dict[str, Any]]()
-        if was_trained_here(loaded) and not self.record.is_complete:
-            say(NO_RECORD)
-        examples, ids = usable_images(catalog, self.classifier)
+        self.classifier, self.tried = classifier, list[dict[str, Any]]()
+        examples, ids = usable_images(catalog, classifier)
+        self.record = known_images(loaded, examples, are_unseen)
         examples = most_telling(examples, self.record)[:MOST_IMAGES]
         self.seconds_an_image = self._seconds_an_image(examples)
         images = self._read(examples, ids)
@@ -133,7 +147,9 @@ class Search:
                 f"On {len(confirm.images.examples):,} images, no faster form could be shown to "
                 "keep the budget. Give more, even without labels, or a larger --max-drop."
             )
-        alone = confirmation.as_ordinary_model(result, self.budget)
+        # In the original's own folder, a student must not take the place of its weights.
+        is_in_place = self.loaded.folder and self.loaded.folder.resolve() == self.job.out.resolve()
+        alone = None if is_in_place else confirmation.as_ordinary_model(result, self.budget)
         confirmation, result = alone or (confirmation, result)
         stages = confirmation.stages(result, search.images)
         has_verdicts = all(stage.familiarity for stage in stages)
@@ -163,7 +179,8 @@ class Search:
     def _seconds_an_image(self, examples: list[Example]) -> float:
         """The better of two tries, since every form's speed is set against it."""
         classifier = self.classifier
-        size = max(1, classifier.runtime.batch_size(classifier.preprocessing) // 2)
+        size = classifier.runtime.batch_size(classifier.preprocessing)
+        size = math.ceil(size / 2) if classifier.runtime.device.type == "cpu" else size
         sources = (each.source for each in examples[:size])
         [batch] = pixel_batches(sources, classifier.preprocessing, size)
         return min(timed(classifier, classifier.logits, batch.whole())[1] for _ in range(2))
@@ -187,6 +204,9 @@ class Search:
             raise Declined("So small a --max-drop would take too many images to show.")
         if self._affordable(READING_SHARE) < 1.5 * needed:
             raise Declined(f"Confirming takes {needed:,} images or more. Raise --minutes for them.")
+        if self.confirm.likely_worth < len(self.confirm.images.examples):
+            groups = math.ceil(3 * needed / MOST_COUNTED_IN_A_GROUP)
+            raise Declined(f"The images come from too few groups. Give {groups:,} or more.")
         tuned = " that the encoder was not tuned on" if self.record.tuned_on else ""
         raise Declined(
             f"There are too few images{tuned} to show that a form keeps the budget. "

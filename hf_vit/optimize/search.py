@@ -19,6 +19,8 @@ from hf_vit.reports.intervals import independent_count
 # The most that a form may expect to lose on an image that it answers, from cautious to careless.
 TOLERANCES = np.geomspace(1e-4, 0.5, 48).tolist()
 MOST_CHEAP_STAGES = 3
+# A curve takes this many changed answers. Errors are magnified by these factors to get them.
+FEWEST_CHANGES, ZOOMS = 4, (1, 1.5, 2, 3, 4)
 # A stage must save this share of the time, since the few images that reach it run less efficiently.
 STAGE_OVERHEAD = 0.05
 # Losses are too rare to show how alike a group's images fare, so the hardest images stand in.
@@ -48,10 +50,17 @@ class Doubt(NamedTuple):
 
     @classmethod
     def of(cls, logits: Tensor, reference: Reference) -> "Doubt":
-        differs, log_odds = reference.differs(logits), _log_odds(reference.task.margins(logits))
+        # A form that hardly ever changes an answer is judged by its errors, magnified.
+        errors = logits - reference.logits
+        for zoom in ZOOMS:
+            logits = reference.logits + zoom * errors
+            if (differs := reference.differs(logits)).sum() >= FEWEST_CHANGES:
+                break
+        log_odds = _log_odds(reference.task.margins(logits))
         targets = Targets(SINGLE_LABEL, differs.long(), torch.ones(len(logits)), 2)
         slope = fit_temperature(F.pad(log_odds[:, None], (0, 1)), targets).factor
-        return cls(slope, float((reference.losses(logits).sum() + 0.5) / (differs.sum() + 1)))
+        cost = float((reference.losses(logits).sum() + 0.5) / (differs.sum() + 1))
+        return cls(slope * zoom, cost)
 
     def __call__(self, margins: Tensor) -> Tensor:
         return self.cost * (-self.slope * _log_odds(margins)).sigmoid()

@@ -177,7 +177,6 @@ def _train(
     model = copy.deepcopy(assemble(config, tensors)).requires_grad_()
     loaded_size = (round(size[0] * LOADED_SCALE), round(size[1] * LOADED_SCALE))
     preprocessing = CachedPreprocessing.of(plain.at_size(min(loaded_size, plain.size)))
-    job.begin(replace(start, preprocessing=plain.at_size(size)), images.examples)
     # The targets are the plain picture's, so a flip must not change what the original answers.
     answers = images.reference.answers()
     as_answered = [

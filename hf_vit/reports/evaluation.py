@@ -42,9 +42,9 @@ def evaluate(
         )
     test = catalog.split("test")
     record = record_of(classifier.loaded)
-    trained = record.digests if record and not keep_trained else frozenset()
+    trained = record.digests | record.imitated if record and not keep_trained else frozenset()
     name = "test split" if test else "all of the data"
-    seeks_copies = bool(trained) and not classifier.pooling
+    seeks_copies = bool(record and record.digests and trained) and not classifier.pooling
     training = training_features(classifier, trained) if seeks_copies else None
     features = list[torch.Tensor]() if training else None
     scored = score_examples(classifier, test or catalog.examples, name, trained, features)
@@ -54,7 +54,9 @@ def evaluate(
             f"Nothing is left to evaluate: {most:,} images were left out, {LEFT_OUT[why]}.\n"
             "Name other images, or add --keep-trained to score the training images too."
         )
-    if training and features:
+    if training and features is not None:
+        if not features:  # An optimized form reads others.
+            features = [torch.from_numpy(classifier.embed(e.source for e in scored.examples))]
         scored.has_copy_in_training = have_near_copies(classifier, training, torch.cat(features))
     if test:
         scored.has_group_in_training = share_a_group(scored.examples, catalog.split("train"))
@@ -63,7 +65,7 @@ def evaluate(
     metrics["skipped_files"] = len(catalog.skipped)
     if classifier.loaded.is_ours and not keep_trained and not (record and record.is_complete):
         metrics["warnings"].append(NO_RECORD)
-    if seeks_copies and not features:
+    if seeks_copies and not training:
         metrics["warnings"].append(NO_FEATURES)
     metrics["warnings"] += catalog.warnings
     metrics["read_as"] = catalog.read_as

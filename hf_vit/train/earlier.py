@@ -54,8 +54,13 @@ def whole_record(base: Loaded) -> Record:
     record = record_of(base) or Record(is_complete=False)
     if record.tuned_on is not None:
         return record
-    trained = (saved_metrics(base.folder) or {}).get("training", {}).get("trained", "")
-    return record._replace(tuned_on=frozenset() if "frozen encoder" in trained else record.digests)
+    return record._replace(tuned_on=frozenset() if has_frozen_encoder(base) else record.digests)
+
+
+def has_frozen_encoder(base: Loaded) -> bool:
+    """As far as its last run tells."""
+    training = (saved_metrics(base.folder) or {}).get("training", {})
+    return "frozen encoder" in training.get("trained", "")
 
 
 def take_over(base: Loaded, catalog: Catalog, keep_classes: bool) -> Earlier:

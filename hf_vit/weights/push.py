@@ -191,7 +191,8 @@ class Destination:
 def _remove_if_empty(api: HfApi, name: str, kind: str) -> None:
     """Only for a repository that this very push has created."""
     with suppress(*NETWORK_ERRORS, ValueError):
-        files = {each.rfilename for each in api.repo_info(name, repo_type=kind).siblings or ()}
+        info: Any = api.repo_info(name, repo_type=kind)
+        files = {each.rfilename for each in info.siblings or ()}
         if files <= STARTER_FILES | STATIC_STARTER_FILES:
             api.delete_repo(name, repo_type=kind)
 

@@ -20,6 +20,8 @@ class Record(NamedTuple):
     # Those that the encoder itself learnt from. Format version 1 does not say.
     tuned_on: frozenset[bytes] | None = frozenset()
     is_complete: bool = True  # False if the model continued one whose record was absent
+    # Those on which an optimized form learnt the model's answers. Scoring them could hide a loss.
+    imitated: frozenset[bytes] = frozenset()
 
 
 def find_record(folder: Path | None, model: ImageClassifier) -> Record | None:
@@ -36,9 +38,10 @@ def find_record(folder: Path | None, model: ImageClassifier) -> Record | None:
                 digests = frozenset(map(bytes.fromhex, saved["images"]))
                 tuned_on = saved.get("tuned_on")
                 tuned_on = None if tuned_on is None else frozenset(map(bytes.fromhex, tuned_on))
+                imitated = frozenset(map(bytes.fromhex, saved.get("imitated", ())))
             except (ValueError, KeyError):
                 raise HfVitError(f"{file} is damaged. Delete it to go on without it.") from None
-            return Record(digests, tuned_on, saved.get("complete", True))
+            return Record(digests, tuned_on, saved.get("complete", True), imitated)
     return None
 
 
@@ -56,6 +59,7 @@ def prepare_record(out: Path, model: ImageClassifier, record: Record) -> Path:
         "complete": record.is_complete,
         "images": sorted(map(bytes.hex, record.digests)),
         "tuned_on": None if record.tuned_on is None else sorted(map(bytes.hex, record.tuned_on)),
+        "imitated": sorted(map(bytes.hex, record.imitated)),
     }
     file = run_folder(out) / f"trained-{name[:16]}.json"
     with draft_file(file) as draft:

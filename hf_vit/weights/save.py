@@ -117,7 +117,8 @@ def new_version(
         write_model(loaded, folder)
         describe_model(loaded, folder, metrics or None)
         if source.is_ours and source.folder and (as_written := _card_as_written(source.folder)):
-            if (source.folder / CARD_FILE).exists():
+            # In place, they are carried over as the old card is replaced.
+            if (source.folder / CARD_FILE).exists() and source.folder.resolve() != out.resolve():
                 carry_card_edits(source.folder / CARD_FILE, folder / CARD_FILE, as_written)
             write_json(folder / MANIFEST, {"card": card})
         yield folder

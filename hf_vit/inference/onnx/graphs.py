@@ -1,7 +1,7 @@
 """The two graphs: pixel values to logits, and a picture to its probabilities and verdict."""
 
 import json
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -18,7 +18,10 @@ from hf_vit.inference.onnx.int8 import quantize
 from hf_vit.inference.optimized.cascade import Cascade, Stage, features_at
 
 # As Pillow and torch resize.
-RESAMPLING = {"bilinear": {"mode": "linear"}, "bicubic": {"mode": "cubic", "cubic_coeff_a": -0.5}}
+RESAMPLING: dict[str, dict[str, Any]] = {
+    "bilinear": {"mode": "linear"},
+    "bicubic": {"mode": "cubic", "cubic_coeff_a": -0.5},
+}
 
 
 class _Features(nn.Module):

@@ -251,8 +251,9 @@ def test_released_models_still_give_their_answers(folder):
     torch.testing.assert_close(auto.state_dict(), classifier.model.state_dict())
 
 
-def test_released_verdicts_still_open():
-    classifier = Classifier.from_pretrained(RELEASED / "v2/trained", dtype="float32")
+@pytest.mark.parametrize("folder", ["v2/trained", "v2/cascade"])
+def test_released_verdicts_still_open(folder):
+    classifier = Classifier.from_pretrained(RELEASED / folder, dtype="float32")
     answers = classifier.answers([picture(COLOURS["red"], 1), picture((255, 255, 255))])
     assert [answer.verdict for answer in answers] == ["sure", "unknown"]
 

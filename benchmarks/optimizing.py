@@ -99,7 +99,7 @@ def splits() -> None:
         model, out, train, test = (Path(scratch, n) for n in ("m", "o", "train.csv", "other.csv"))
         for seed in range(10):
             shuffled = table.sample(frac=1, random_state=seed)
-            shuffled[:842].to_csv(train, index=False)
+            shuffled[:842].assign(split="train").to_csv(train, index=False)
             shuffled[842:].to_csv(test, index=False)
             finetune(train, model, effort="fast", image_size=112, overwrite=True)
             words = ["optimize", model, "--data", train, "--out", out, "--minutes", 1]

@@ -24,24 +24,20 @@ RESAMPLING: dict[str, dict[str, Any]] = {
 }
 
 
-class _Features(nn.Module):
+class _Stage(nn.Module):
     def __init__(self, cascade: Cascade, stage: Stage) -> None:
         super().__init__()
-        self.encoder, self.form = cascade.encoders(stage.form).floats, stage.form
-        self.own_side = cascade.preprocessing.size[0]
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        return features_at(self.encoder, self.form, inputs, self.own_side)
-
-
-class _Head(nn.Module):
-    def __init__(self, stage: Stage, task: Task) -> None:
-        super().__init__()
-        self.stage, self.task, self.familiarity = stage, task, stage.familiarity
+        self.encoder, self.stage, self.task = (
+            cascade.encoders(stage.form).floats,
+            stage,
+            cascade.task,
+        )
+        self.own_side, self.familiarity = cascade.preprocessing.size[0], stage.familiarity
         self.distances = stage.familiarity.distances if stage.familiarity else None
 
-    def forward(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The logits, each image's strangeness, and whether it goes on to the next stage."""
+        features = features_at(self.encoder, self.stage.form, inputs, self.own_side)
         logits = F.linear(features, self.stage.weight, self.stage.bias)
         strangeness = torch.zeros_like(logits[:, 0])
         if self.familiarity and self.distances:
@@ -51,27 +47,24 @@ class _Head(nn.Module):
 
 class ExportedStage(NamedTuple):
     size: tuple[int, int]
-    features: ir.Graph
-    head: ir.Graph
+    graph: ir.Graph
 
 
 class Graphs:
     def __init__(self, cascade: Cascade, labels: list[str], int8: bool) -> None:
         self.cascade, self.labels, self.stages = cascade, labels, list[ExportedStage]()
         for stage in cascade.stages:
-            features = exported(_Features(cascade, stage), torch.zeros(2, 3, *stage.form.size))
+            graph = exported(_Stage(cascade, stage), torch.zeros(2, 3, *stage.form.size))
             if int8:
-                quantize(features)
-            head = exported(_Head(stage, cascade.task), torch.zeros(2, stage.weight.shape[1]))
-            self.stages.append(ExportedStage(stage.form.size, features, head))
+                quantize(graph)
+            self.stages.append(ExportedStage(stage.form.size, graph))
 
     def _answers(self, op: Builder, inputs: Value, first: int = 0) -> list[Value]:
         """Logits and strangeness, from this stage or, where it is unsure, from a later one."""
         stage, resized = self.stages[first], inputs
         if stage.size != self.cascade.preprocessing.size:
             resized = _resized(op, inputs, list(stage.size), [2, 3], "bicubic")
-        [features] = op.run(stage.features, resized)
-        *answers, is_unsure = op.run(stage.head, features)
+        *answers, is_unsure = op.run(stage.graph, resized)
         if first + 1 == len(self.stages):
             return answers
         rows, later = op.Transpose(op.NonZero(is_unsure)), op.branch()

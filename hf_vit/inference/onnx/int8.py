@@ -21,9 +21,15 @@ def _blocks(weight: np.ndarray, block: int) -> tuple[np.ndarray, np.ndarray]:
     return ((blocks / scales[..., None]).round() + ZERO_POINT).astype(np.uint8), scales
 
 
+def _is_on_tokens(node: ir.Node) -> bool:
+    """The head and the verdict work on one row an image, and keep their precision."""
+    shape = node.outputs[0].shape
+    return node.op_type == "MatMul" and shape is not None and len(shape) > 2
+
+
 def quantize(graph: ir.Graph) -> None:
     for node in graph:
-        weight = node.inputs[1] if node.op_type == "MatMul" else None
+        weight = node.inputs[1] if _is_on_tokens(node) else None
         if weight is None or weight.const_value is None or len(weight.const_value.shape) != 2:
             continue
         matrix = weight.const_value.numpy()

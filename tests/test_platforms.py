@@ -90,19 +90,19 @@ def test_trivial_augment_treats_a_batch_at_once():
             return function(*arguments, **options or {})
 
     kinds, counts = trivial_augment.NOTHING + 1, []
-    image = torch.randint(30, 200, (1, 3, 16, 16), dtype=torch.uint8)
+    image = (30 + 170 * torch.rand(1, 3, 64, 64, generator=torch.manual_seed(0)) ** 2).byte()
     draws = torch.full((kinds, augment.DRAWS), 0.9)
     draws[:, 10] = (torch.arange(kinds) + 0.5) / kinds
     change = augment.Augmentation(trivial=True)
     for copies in (10, 1):
         with Counting() as mode:
             levels = change(
-                image.repeat(copies * kinds, 1, 1, 1), draws.repeat(copies, 1), (16, 16)
+                image.repeat(copies * kinds, 1, 1, 1), draws.repeat(copies, 1), (64, 64)
             )
         counts.append(mode.count)
     assert counts[0] <= counts[1] < 300 and len(levels.round().unique(dim=0)) == kinds
     torch.testing.assert_close(levels[-1:], image.float(), atol=0.01, rtol=0)
-    torch.testing.assert_close(levels[4:5], change(image, draws[4:5], (16, 16)))
+    torch.testing.assert_close(levels[4:5], change(image, draws[4:5], (64, 64)))
 
 
 def test_a_cascade_has_few_batch_sizes_on_a_gpu():

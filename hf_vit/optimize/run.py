@@ -40,6 +40,8 @@ MOST_IMAGES, SEARCH_IMAGES = 20_000, 300
 # Confirmation gets this many times the images that a form with no loss at all would need. It then
 # allows a loss of nearly half the budget. Each doubling would add only a seventh.
 CONFIRMATION_SURPLUS, MOST_CONFIRMATION_IMAGES = 2.5, 10_000
+# A large budget takes few images, but on so few one unlucky mistake ends the search.
+USUAL_CONFIRMATION_IMAGES = 750
 # Of the time, the original may take these shares to read new images and to answer the search
 # images and the confirmation's. Trying the forms takes about four times as long as the second.
 READING_SHARE, SEARCH_SHARE, CONFIRMATION_SHARE = 0.25, 0.04, 0.25
@@ -109,7 +111,9 @@ class Search:
         examples = most_telling(examples, self.record)[:MOST_IMAGES]
         self.seconds_an_image = self._seconds_an_image(examples)
         images = self._read(examples, ids)
-        wanted = min(CONFIRMATION_SURPLUS * images_needed(budget), MOST_CONFIRMATION_IMAGES)
+        plenty = min(USUAL_CONFIRMATION_IMAGES, len(images.examples) / 3)
+        wanted = max(plenty, CONFIRMATION_SURPLUS * images_needed(budget))
+        wanted = min(wanted, MOST_CONFIRMATION_IMAGES)
         confirm_rows = min(math.ceil(wanted), self._affordable(CONFIRMATION_SHARE))
         search_rows = min(SEARCH_IMAGES, self._affordable(SEARCH_SHARE))
         self.learn, search, confirm = shared_out(images, search_rows, confirm_rows)

@@ -93,13 +93,15 @@ async function explain() {
     for (const step of [0, 1, CELLS, CELLS + 1]) cells[y * CELLS + x + step].push(drop);
   }
   const means = cells.map((drops) => drops.reduce((sum, each) => sum + each) / drops.length);
-  const largest = Math.max(1e-6, ...means);
-  const orange = means.flatMap((mean) => [255, 110, 0, (170 * mean) / largest]);
+  // A grey block anywhere lowers the score somewhat, so only more than the usual drop is marked.
+  const usual = Math.max(0, [...means].sort((a, b) => a - b)[means.length >> 1]);
+  const largest = Math.max(1e-6, Math.max(...means) - usual);
+  const orange = means.flatMap((mean) => [255, 110, 0, (170 * (mean - usual)) / largest]);
   const map = await createImageBitmap(new ImageData(new Uint8ClampedArray(orange), CELLS));
   if (photo !== shown) return;
   context.putImageData(photo.pixels, 0, 0);
   context.drawImage(map, 0, 0, canvas.width, canvas.height);
-  say("Orange marks the parts without which the best answer is less likely.");
+  say("Orange marks the parts that the best answer depends on most.");
 }
 
 find("input").onchange = (event) => show(event.target.files[0]);

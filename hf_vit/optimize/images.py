@@ -21,11 +21,11 @@ from hf_vit.features.runtime import pixel_batches
 from hf_vit.features.store import FeatureStore
 from hf_vit.heads.calibration import fit_temperature
 from hf_vit.heads.selection import select_probe
-from hf_vit.heads.task import Targets, Task, truth_table
+from hf_vit.heads.task import Targets, Task
 from hf_vit.inference.classifier import Classifier
 from hf_vit.optimize.budget import Reference
 from hf_vit.optimize.search import MOST_COUNTED_IN_A_GROUP
-from hf_vit.reports.scoring import match_classes
+from hf_vit.reports.scoring import match_classes, truth_of
 from hf_vit.train.copies import Likeness, mark
 from hf_vit.train.earlier import has_frozen_encoder, was_trained_here, whole_record
 from hf_vit.weights.load import Loaded
@@ -154,8 +154,7 @@ def answered(
     mark(examples, Likeness.among(examples, features).sets(range(len(examples))))
     actual = head(features.to(head.weight.device)).cpu()
     is_labelled = torch.tensor([each.labels is not None for each in examples])
-    own_ids = [[ids[label] for label in each.labels or ()] for each in examples]
-    truth = torch.from_numpy(truth_table(own_ids, classes))
+    truth = torch.from_numpy(truth_of(examples, ids, classes))
     # An image that the head was fitted on had the label that the head now gives it, nearly always.
     answers = torch.from_numpy(task.decide(task.probabilities(actual).numpy()))
     targets = targets_from(torch.where(is_labelled[:, None], truth, answers), task)

@@ -131,3 +131,26 @@ def test_two_ranks_form_one_run(effort, tiny, tmp_path):
         tmp_path / "data", tmp_path / "one", **options, batch_size=None if effort == "fast" else 32
     )
     torch.testing.assert_close(weights(tmp_path / "two"), weights(one), atol=2e-3, rtol=2e-2)
+
+
+LEAVING = """
+import atexit, sys
+from pathlib import Path
+from hf_vit import finetune
+
+def threads():
+    return "".join(each.read_text() for each in Path("/proc/self/task").glob("*/comm"))
+
+data, out, model = sys.argv[1:]
+atexit.register(lambda: print("gloo at exit:", "gloo" in threads()))
+folder = finetune(data, out, model=model, device="cpu", stages="probe,tune", max_steps=2)
+assert (folder / "model.safetensors").exists() and "gloo" in threads()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the threads' names from /proc")
+def test_each_rank_has_the_model_and_leaves_no_thread_to_abort_it(tiny, colours, tmp_path):
+    (tmp_path / "leaving.py").write_text(LEAVING)
+    launch = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2]
+    done = python(*launch, tmp_path / "leaving.py", colours, tmp_path / "model", tiny["vit"])
+    assert done.stdout.count("False") == 2 and "True" not in done.stdout

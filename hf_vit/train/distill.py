@@ -19,7 +19,7 @@ from hf_vit.models.base import Encoder, ImageClassifier
 from hf_vit.models.linformer import HFLinformerConfig, SequenceProjection
 from hf_vit.models.vit import HFViTConfig
 from hf_vit.train.clock import Clock, Pace
-from hf_vit.train.job import Job, join_processes
+from hf_vit.train.job import Job, join_processes, leave_together
 from hf_vit.train.options import Options
 from hf_vit.train.trainer import ImageTrainer, training_arguments
 from hf_vit.weights.folder import claimed, remove_work
@@ -162,6 +162,7 @@ def convert_to_linformer(
     """Labels are not used, and a test split is left alone."""
     with claimed(out, overwrite):
         _convert(model, data, out, steps, k)
+    leave_together()
 
 
 def _convert(model: str, data: Any, out: Path, steps: int | None, k: int | None) -> None:

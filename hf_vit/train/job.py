@@ -1,5 +1,7 @@
 """What every stage of a run shares, on every process."""
 
+import atexit
+import gc
 import hashlib
 import json
 import os
@@ -57,6 +59,24 @@ def join_processes(options: Options) -> tuple[PartialState, Runtime]:
     # The state is a singleton, and remembers the device of an earlier run in this process.
     is_placed = device.type != "cpu" and processes.num_processes > 1
     return processes, Runtime.choose(processes.device if is_placed else device, dtype)
+
+
+def leave_together() -> None:
+    """After a run that ended well. No process goes on before the first has saved the model."""
+    if not torch.distributed.is_available() or not torch.distributed.is_initialized():
+        return
+    PartialState().wait_for_everyone()
+    # Not now, since the caller may train again. Nor after an error, when it can wait for ever.
+    atexit.unregister(_close_process_group)
+    atexit.register(_close_process_group)
+
+
+def _close_process_group() -> None:
+    """A thread of gloo's that frees a tensor while Python shuts down aborts the process."""
+    PartialState().destroy_process_group()
+    # The threads end with the last reference to the group, and a Trainer's are in cycles.
+    gc.unfreeze()
+    gc.collect()
 
 
 @dataclass

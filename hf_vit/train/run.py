@@ -29,7 +29,7 @@ from hf_vit.train.copies import keep_copies_together
 from hf_vit.train.corrections import Corrections
 from hf_vit.train.earlier import Earlier, take_over
 from hf_vit.train.finish import finish
-from hf_vit.train.job import Job, join_processes
+from hf_vit.train.job import Job, join_processes, leave_together
 from hf_vit.train.recipe import resolve
 from hf_vit.train.sizing import sized, usual_side
 from hf_vit.train.source import NO_DATA, DataSource
@@ -80,6 +80,7 @@ def finetune(
             train(data, out, recipe, settings, is_for_the_public=bool(destination) and public)
         if destination and is_first_process():
             say(f"Pushed to {destination.push(out)['model']}")
+    leave_together()
     return out
 
 

@@ -10,7 +10,7 @@ from hf_vit.data.augment import DRAWS, Augmentation
 from hf_vit.features.runtime import within_memory
 from hf_vit.heads.linear_probe import LogisticProbe
 from hf_vit.heads.task import MULTI_LABEL, SINGLE_LABEL, Targets
-from hf_vit.inference.classifier import METHODS
+from hf_vit.inference.explain.explainer import METHODS
 from hf_vit.train.tune import Supervised
 from hf_vit.weights.load import load_model
 

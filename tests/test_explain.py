@@ -8,8 +8,8 @@ from PIL import Image
 
 from hf_vit import Classifier, HfVitError, finetune
 from hf_vit.data.preprocess import Preprocessing
-from hf_vit.inference.classifier import METHODS
 from hf_vit.inference.explain import attention
+from hf_vit.inference.explain.explainer import METHODS
 from hf_vit.inference.explain.linearized import Linearized
 from hf_vit.models import attend
 

@@ -221,7 +221,7 @@ def test_large_groups_all_take_part_and_stay_whole(trained, many):
     examples, ids = images.usable_images(load_catalog(many), classifier)
     for n, example in enumerate(examples):
         example.group = f"g{n % 12}"
-    features = images.original_features(classifier, None, examples)
+    _, features = images.original_features(classifier, None, examples, len(examples))
     shares = images.shared_out(
         images.answered(classifier, examples, features, ids, Record()), 30, 45
     )

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple, Self, TypeAlias, TypeVar, cast
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
-from hf_vit.data.images import Decoded, ImageInput, UnreadableImage, is_one_image, name_of
+from hf_vit.data.images import ImageInput, UnreadableImage, is_one_image, name_of
 from hf_vit.data.names import class_key
 from hf_vit.errors import HfVitError
 from hf_vit.features.embedder import Embedder
@@ -20,7 +21,7 @@ from hf_vit.heads.pooling import Pooling
 from hf_vit.heads.task import task_of
 from hf_vit.heads.verdicts import Verdicts, verdicts_of
 from hf_vit.inference.close_calls import Output, close_calls, settled
-from hf_vit.inference.explain import attention, evidence
+from hf_vit.inference.explain.explainer import METHODS, Explainer
 from hf_vit.inference.explain.explanation import Explanation
 from hf_vit.inference.optimized.stored import load_plan
 from hf_vit.models.base import ImageClassifier
@@ -28,7 +29,6 @@ from hf_vit.weights.load import Loaded, load_model
 
 Images: TypeAlias = Any  # one `ImageInput`, or an iterable of them
 
-METHODS = ("evidence", "rollout", "attention")
 # A cascade takes this many times the usual batch, so that its later stages get more than one image.
 CASCADE_BATCHES = 4
 
@@ -281,71 +281,23 @@ class Classifier:
             raise HfVitError("block, head and point belong to the method 'attention'.")
         target = None if label is None else self.label_id(label)
         if method == "evidence":
-            return self.explain_many([image], [target])[0]
-        decoded = self.preprocessing.decode(image)
-        with torch.inference_mode(False), self.embedder.running():
-            if method == "rollout":
-                found = attention.rollout(self.model, self._input([decoded]))
-            else:
-                box = self.preprocessing.seen_box(*decoded.image.size)
-                place = point and _within(point, decoded.full_size, box)
-                found = attention.one_block(self.model, self._input([decoded]), block, head, place)
-        return self._explanation(image, decoded, found, target)
+            return self._explainer().evidence([image], [target])[0]
+        if method == "rollout":
+            return self._explainer().rollout(image, target)
+        return self._explainer().attention(image, target, block, head, point)
 
     @_in_turn
     def explain_many(
         self, images: Sequence[ImageInput], targets: Sequence[int | None]
     ) -> list[Explanation]:
         """The evidence for a class id each, or for the predicted class, in one batch."""
-        decoded = list(map(self.preprocessing.decode, images))
-        with torch.inference_mode(False), self.embedder.running():
-            found = evidence.evidence(self.model, self._input(decoded), targets)
-        explanations = list(map(self._explanation, images, decoded, found, targets))
-        for place, explanation in enumerate(explanations):
-            if targets[place] is None and explanation.label_id != found[place][0].argmax():
-                [explanations[place]] = self.explain_many([images[place]], [explanation.label_id])
-        return explanations
+        return self._explainer().evidence(images, targets)
 
-    def _input(self, decoded: list[Decoded]) -> Tensor:
-        pixels = torch.stack([self.preprocessing.fit(each.image) for each in decoded])
-        return self.preprocessing.normalize(pixels.to(self.runtime.device))
+    def _explainer(self) -> Explainer:
+        return Explainer(self.model, self.embedder, self.labels, self._as_predicted)
 
-    def _explanation(
-        self, image: ImageInput, decoded: Decoded, found: attention.TokenMap, target: int | None
-    ) -> Explanation:
-        logits, cells, grid = found
-        # An explanation's own pass rounds differently, and is never the optimized form's.
+    def _as_predicted(self, logits: Tensor, picture: Image.Image) -> tuple[int, np.ndarray]:
+        """An explanation's own pass rounds differently, and is never the optimized form's."""
         if self._cascade or self._close_calls(logits[None]).any():
-            [logits] = self.logits(self.runtime.send(self.preprocessing.fit(decoded.image)[None]))
-        target = int(logits.argmax()) if target is None else target
-        box = self.preprocessing.seen_box(*decoded.image.size)
-        height, width = self.preprocessing.size
-        left, top, right, bottom = box
-        extent = (
-            left,
-            top,
-            left + (right - left) * grid.columns * grid.cell / width,
-            top + (bottom - top) * grid.rows * grid.cell / height,
-        )
-        return Explanation(
-            label=self.labels[target],
-            label_id=target,
-            probabilities=self.activate(logits),
-            cells=cells[grid.prefix :].view(grid.rows, grid.columns).float().cpu().numpy(),
-            extent=extent,
-            seen=(left, top, min(right, extent[2]), min(bottom, extent[3])),
-            size=decoded.full_size,
-            preview=decoded.image,
-            source=image,
-            scaling=self.preprocessing.scaling,
-        )
-
-
-def _within(
-    point: tuple[float, float], size: tuple[int, int], box: tuple[float, ...]
-) -> tuple[float, float]:
-    """A pixel of the picture, as shares of the model's input."""
-    x, y = ((point[n] / size[n] - box[n]) / (box[n + 2] - box[n]) for n in (0, 1))
-    if not (0 <= x <= 1 and 0 <= y <= 1):
-        raise HfVitError("That point lies outside the part of the picture that the model sees.")
-    return x, y
+            [logits] = self.logits(self.runtime.send(self.preprocessing.fit(picture)[None]))
+        return int(logits.argmax()), self.activate(logits)

@@ -120,19 +120,21 @@ class Images:
 
 
 def original_features(
-    classifier: Classifier, store: FeatureStore | None, examples: list[Example]
-) -> Tensor:
-    """Those that training left in the model's run folder are not computed again."""
+    classifier: Classifier, store: FeatureStore | None, examples: list[Example], most_new: int
+) -> tuple[list[Example], Tensor]:
+    """Of all examples whose features training has kept, and of the first `most_new` others."""
     config, digests = classifier.model.config, [each.digest for each in examples]
     missing = set(store.missing(digests) if store else digests)
-    is_new = torch.tensor([digest in missing for digest in digests])
+    too_late = set([digest for digest in digests if digest in missing][most_new:])
+    examples = [each for each in examples if each.digest not in too_late]
+    is_new = torch.tensor([each.digest in missing for each in examples])
     features = torch.zeros(len(examples), config.pooled_size)
     if store and not is_new.all():
-        stored = store.get([digest for digest in digests if digest not in missing])
+        stored = store.get([each.digest for each in examples if each.digest not in missing])
         features[~is_new] = stored.read_out(config.read_out)[:]
     sources = [each.source for each in examples if each.digest in missing]
     features[is_new] = torch.from_numpy(classifier.embed(progress("Reading features", sources)))
-    return features
+    return examples, features
 
 
 def targets_from(truth: Tensor, task: Task) -> Targets:

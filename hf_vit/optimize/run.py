@@ -192,12 +192,8 @@ class Search:
     def _read(self, examples: list[Example], ids: dict[str, int]) -> Images:
         """All whose features training has kept, and as many others as there is time for."""
         store = kept_features(self.loaded, self.job.runtime)
-        digests = [each.digest for each in examples]
-        missing = set(store.missing(digests) if store else digests)
-        new = [digest for digest in digests if digest in missing]
-        too_late = set(new[self._affordable(READING_SHARE) :])
-        examples = [each for each in examples if each.digest not in too_late]
-        features = original_features(self.classifier, store, examples)
+        most_new = self._affordable(READING_SHARE)
+        examples, features = original_features(self.classifier, store, examples, most_new)
         return answered(self.classifier, examples, features, ids, self.record)
 
     def _require_enough_images(self) -> None:

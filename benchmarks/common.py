@@ -21,6 +21,7 @@ os.environ.update(
     GRADIO_ANALYTICS_ENABLED="False",
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_DISABLE_PROGRESS_BARS="1",
+    HF_HUB_ETAG_TIMEOUT="600",  # for the peers; see hf_vit/data/hub_timeouts.py
     TRANSFORMERS_VERBOSITY="error",
 )
 

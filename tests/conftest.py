@@ -5,6 +5,7 @@ for name, value in {
     "GRADIO_ANALYTICS_ENABLED": "False",
     "ORT_DISABLE_TELEMETRY": "1",
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "HF_HUB_ETAG_TIMEOUT": "600",  # for the stock loaders; see hf_vit/data/hub_timeouts.py
 }.items():
     os.environ[name] = value
 if "PYTEST_XDIST_WORKER" in os.environ:  # The workers share the cores.
@@ -16,11 +17,17 @@ from pathlib import Path  # noqa: E402
 from types import SimpleNamespace  # noqa: E402
 
 import pytest  # noqa: E402
+import torch  # noqa: E402
 from helpers import DESIGNS, HOSTILE, class_folders, save_tiny  # noqa: E402
 
 from hf_vit import finetune  # noqa: E402
 from hf_vit.cli import main  # noqa: E402
 from hf_vit.data.preprocess import Preprocessing  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session")

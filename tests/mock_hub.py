@@ -1,6 +1,6 @@
 """A Hub on loopback, with the routes and answers that huggingface_hub's client relies on.
 
-Every file travels in the commit itself ("regular" mode), so LFS and Xet are not exercised.
+Every file travels in the commit itself ("regular" mode). LFS and Xet can only be made to fail.
 """
 
 import base64
@@ -20,6 +20,7 @@ class MockHub(ThreadingHTTPServer):
         self.repos = {}  # (kind, name) -> {"private", "files", "commits"}
         self.commit_faults = []  # statuses, "drop" or `answer`'s arguments, for the next commits
         self.card_faults = []  # the same, for the next checks of a card
+        self.upload_fault = None  # `answer`'s arguments, for every upload through LFS or Xet
         self.token, self.is_paid = {"role": "write"}, True
 
 
@@ -51,6 +52,8 @@ class Handler(BaseHTTPRequestHandler):
     def handle_any(self):
         path = unquote(urlparse(self.path).path)
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if path == "/storage" or "xet-write-token" in path:
+            return self.answer(*self.server.upload_fault)
         if self.headers.get("Authorization") != f"Bearer {TOKEN}":
             return self.answer({"error": "Invalid credentials"}, 401)
         if path == "/api/whoami-v2":
@@ -66,6 +69,9 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer({"errors": [], "warnings": []})
         if path == "/api/repos/create":
             return self.create(json.loads(body))
+        if path.endswith("/lfs/objects/batch"):
+            actions = {"actions": {"upload": {"href": f"{self.server.url}/storage"}}}
+            return self.answer({"objects": [o | actions for o in json.loads(body)["objects"]]})
         match = re.match(r"/(?:api/)?(?:(model|space)s/)?([^/]+/[^/]+)/?(\w*)/?[^/]*/?(.*)", path)
         repo = match and self.server.repos.get((match[1] or "model", match[2]))
         if not repo:
@@ -74,7 +80,8 @@ class Handler(BaseHTTPRequestHandler):
         if action == "resolve" and repo.get("gated"):
             return self.answer({"error": "Access is restricted"}, 403, X_Error_Code="GatedRepo")
         if action == "preupload":
-            modes = {"uploadMode": "regular", "shouldIgnore": False}
+            modes = {"uploadMode": "lfs" if self.server.upload_fault else "regular"}
+            modes["shouldIgnore"] = False
             return self.answer(
                 {"files": [{"path": f["path"], **modes} for f in json.loads(body)["files"]]}
             )
@@ -95,7 +102,7 @@ class Handler(BaseHTTPRequestHandler):
             {"error": "No such file"}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=_sha(files)
         )
 
-    do_GET = do_HEAD = do_POST = do_DELETE = handle_any
+    do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = handle_any
 
     def create(self, asked):
         if asked.get("sdk") == "gradio" and not self.server.is_paid:
@@ -114,7 +121,9 @@ class Handler(BaseHTTPRequestHandler):
                 digest = hashlib.sha256(content).hexdigest()
                 sibling["lfs"] = {"sha256": digest, "size": len(content), "pointerSize": 130}
         facts = {"id": name, "sha": _sha(repo["files"]), "private": repo["private"], "tags": []}
-        self.answer(facts | {"sdk": repo.get("sdk"), "siblings": siblings})
+        self.answer(
+            facts | {key: repo.get(key) for key in ("sdk", "gated")} | {"siblings": siblings}
+        )
 
     def commit(self, repo, name, body):
         if self.server.commit_faults:

@@ -2,6 +2,7 @@
 
 import io
 import threading
+import time
 import zipfile
 from pathlib import Path
 
@@ -58,7 +59,9 @@ def hold(demo, monkeypatch):
 
 
 def wait_for(page, event):
+    deadline = time.monotonic() + 60
     while not event.is_set():
+        assert time.monotonic() < deadline
         page.wait_for_timeout(50)
 
 

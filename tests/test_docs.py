@@ -15,6 +15,7 @@ def test_the_docs_commands_and_snippets_run(cli, tiny, colours, tmp_path, monkey
     monkeypatch.setitem(load.DEFAULT_BASES, "vit", str(tiny["vit"]))
     shutil.copytree(tiny["vit"], "facebook/dinov2-small")
     shutil.copytree(colours, "photos")
+    shutil.copytree(colours / "test/red", "new-photos")
     picture(COLOURS["red"]).save("photo.jpg")
     text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
     blocks = re.findall(r"```(bash|python|yaml)\n(.*?)```", text, re.S)

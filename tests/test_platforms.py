@@ -128,6 +128,16 @@ def test_a_gpu_without_kernels_is_named(capability, advice, monkeypatch, capsys)
             runtime.choose_device("cuda")
 
 
+def test_the_gpu_that_is_named_is_the_one_checked(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 2)
+    monkeypatch.setattr(runtime, "kernel_fault", ["too old", None].__getitem__)
+    assert runtime.choose_device("cuda:1") == torch.device("cuda:1")
+    for name, why in {"cuda:0": "too old", "cuda:2": "no cuda:2 here"}.items():
+        with pytest.raises(HfVitError, match=why):
+            runtime.choose_device(name)
+
+
 @pytest.mark.parametrize(
     ("message", "is_told"),
     [("The NVIDIA driver on your system is too old", True), ("Found no NVIDIA driver", False)],

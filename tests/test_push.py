@@ -68,6 +68,13 @@ def test_only_the_model_leaves_and_its_card_runs(hub, cli, trained, tmp_path):
     assert python("-c", script, cwd=tmp_path).stdout.startswith("[{'label': 'red'")
 
 
+def test_a_timeout_of_years_still_downloads(hub, cli, trained):
+    cli("push", trained, REPO)
+    years = dict.fromkeys(["HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"], "1500000000")
+    script = f"from hf_vit import Classifier; print(Classifier.from_pretrained('{REPO}').labels)"
+    assert python("-c", script, env=years).stdout.strip() == str(sorted(COLOURS))
+
+
 def test_the_pushed_space_serves_the_model(hub, cli, trained, colours, tmp_path):
     assert "HF_TOKEN" in cli("push", trained, REPO, "--space", "someone/app").err
     for name, content in hub.repos["space", "someone/app"]["files"].items():
@@ -112,11 +119,28 @@ def test_public_or_occupied_repositories_are_refused(hub, cli, trained, tiny):
     assert "only under someone" in cli("push", trained, "stranger/model").err
 
 
-def test_a_space_is_pushed_again_unless_it_was_changed(hub, cli, trained):
-    command = ("push", trained, REPO, "--space", "someone/app")
-    assert cli(*command).status == cli(*command).status == 0
-    hub.repos["space", "someone/app"]["files"]["app.py"] += b"# my own change"
-    assert "--overwrite" in cli(*command).err
+@pytest.mark.parametrize(
+    ("kind", "editable"),
+    [([], ["app.py", "requirements.txt"]), (["--static"], ["index.html", "page.js"])],
+)
+def test_a_space_is_pushed_again_unless_it_was_changed(kind, editable, hub, cli, trained):
+    command = ("push", trained, REPO, "--space", "someone/app", *kind)
+    assert cli(*command).status == 0
+    files = hub.repos["space", "someone/app"]["files"]
+    files["config.json"] = b"my own"
+    assert cli(*command).status == 0 and files["config.json"] == b"my own"
+    for name in (*editable, "README.md"):
+        pushed, files[name] = files[name], b"my own change"
+        assert "--overwrite" in cli(*command).err and files[name] == b"my own change"
+        files[name] = pushed
+
+
+@pytest.mark.parametrize(("has_xet", "told"), [(False, "Storage limit reached"), (True, "403")])
+def test_a_failed_upload_of_weights_is_explained(has_xet, told, hub, cli, trained, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", not has_xet)
+    hub.upload_fault = ({"error": "Storage limit reached"}, 403)
+    done = cli("push", trained, REPO)
+    assert done.status == 1 and told in done.err and not hub.repos
 
 
 @pytest.mark.parametrize("fault", [429, 500, "drop"])
@@ -211,7 +235,15 @@ def test_a_free_account_gets_a_static_space(hub, cli, trained):
     assert {"index.html", "classifier.onnx"} < space["files"].keys()
     space["private"] = False
     assert "hands the model to every visitor" in cli(*command, "--public").err
+    hub.repos["model", REPO] |= {"private": False, "gated": "manual"}
+    assert f"{REPO} is gated" in cli(*command, "--public").err
     assert space["commits"] == 1
+
+
+def test_a_model_of_deep_images_gets_no_static_space(hub, cli, tmp_path):
+    folder = save_tiny("vit", tmp_path / "m", Preprocessing((32, 32), scaling=Scaling(12)))
+    done = cli("push", folder, REPO, "--space", "someone/app", "--static")
+    assert "needs a Gradio Space" in done.err and list(hub.repos) == [("model", REPO)]
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,10 @@ def test_a_run_resumes_whichever_read_out_its_first_head_chose(
     assert "Resuming" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("effort", ["fast", "balanced", "full"])
+EFFORTS = ["fast", "balanced", "full"]
+
+
+@pytest.mark.parametrize("effort", EFFORTS)
 def test_two_ranks_form_one_run(effort, tiny, tmp_path):
     class_folders(tmp_path / "data/train", 48)
     class_folders(tmp_path / "data/val", 3, seed=1)
@@ -121,8 +124,7 @@ def test_two_ranks_form_one_run(effort, tiny, tmp_path):
         "-m",
         "accelerate.commands.launch",
         "--multi_gpu",
-        "--num_processes",
-        2,
+        *flags(num_processes=2, main_process_port=29501 + EFFORTS.index(effort)),
     ]
     script = [ROOT / "training/finetune.py", tmp_path / "data", "--out", tmp_path / "two", "--json"]
     done = python(*launch, *script, *flags(**options))

@@ -11,8 +11,9 @@ from helpers import COLOURS, HOSTILE, class_folders, picture
 from playwright.sync_api import expect
 
 from hf_vit import Classifier, finetune
-from hf_vit.demo.static import static_page
+from hf_vit.demo.static import browser_model
 from hf_vit.weights.load import load_model
+from hf_vit.weights.space import static_files
 
 RUNTIME = Path(sys.prefix, "node_modules/onnxruntime-web/dist")
 
@@ -22,7 +23,7 @@ def test_the_page_answers_as_predict_does(visit, tiny, tmp_path):
     class_folders(tmp_path / "data", 16, names=("blue", "green", HOSTILE))
     model = finetune(tmp_path / "data", tmp_path / "m", model=tiny["vit"], effort="fast")
     classifier = Classifier.from_pretrained(model, device="cpu", dtype="float32")
-    for name, content in static_page(load_model(model)).items():
+    for name, content in (static_files("a/b") | browser_model(load_model(model))).items():
         (tmp_path / name).write_bytes(content)
     handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:

@@ -93,7 +93,7 @@ def test_a_correction_raises_the_accuracy_and_can_be_undone(model, photos):
 
 
 def test_leaving_out_mistakes_is_told_beside_the_figure(model, photos):
-    told = "1 images left out. If those count as mistakes, the accuracy is 97.3%."
+    told = "left out 1 image. If those count as mistakes, the accuracy is 97.3%."
     with teaching(model) as client:
         label(client, {digest(photos / "blue/stray.png"): None})
         assert told in client.get("/summary").json()["accuracy"]["review"]

@@ -199,7 +199,7 @@ def _optimize(parser: Parser) -> None:
 def _export(parser: Parser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL)
     parser.output("DIR", "for classifier.onnx, model.onnx and their settings", required=True)
-    parser.flag("--int8", "round the weights to 8 bits, for files of under a third of the size")
+    parser.flag("--int8", "round the linear layers' weights to 8 bits, for smaller files")
 
 
 def _demo(parser: Parser) -> None:

@@ -288,10 +288,10 @@ def teach(args: Namespace) -> Outcome:
 
 
 def push(args: Namespace) -> Outcome:
-    from hf_vit.demo.static import static_page
+    from hf_vit.demo.static import browser_model
     from hf_vit.weights.push import Destination
 
     destination = Destination(args.repo, args.space, args.public, args.overwrite, args.static)
     with quiet_libraries():
-        links = destination.push(args.model, static_page)
+        links = destination.push(args.model, browser_model)
     return Outcome(links, "\n".join(f"{kind.capitalize()}: {url}" for kind, url in links.items()))

@@ -90,6 +90,12 @@ def without_split(name: str) -> str:
     return re.sub(r"([ _.-])[ _.-]+", r"\1", rest).strip(" _.-")
 
 
+def counted(count: int, noun: str) -> str:
+    """For a message: "1 image", "2,000 images", "3 classes"."""
+    ending = "" if count == 1 else "es" if noun.endswith("s") else "s"
+    return f"{count:,} {noun}{ending}"
+
+
 def some(names: Iterable[str], most: int = 3) -> str:
     """The first few, for a message."""
     names = list(names)

@@ -6,7 +6,7 @@ from typing import Any
 
 from hf_vit.data.catalog import Catalog
 from hf_vit.data.examples import Example
-from hf_vit.data.names import SPLITS, some
+from hf_vit.data.names import SPLITS, counted, some
 from hf_vit.data.scaling import Scaling
 
 IMBALANCE_WORTH_A_NOTE = 3
@@ -66,7 +66,7 @@ def describe(summary: dict[str, Any]) -> str:
     found = f"{summary['found']:,} files: " if summary["unit"] == "images" else ""
     lines = [
         f"{found}{summary['images']:,} {summary['unit']} in "
-        f"{len(summary['classes']):,} classes{kind}; {len(summary['skipped']):,} skipped"
+        f"{counted(len(summary['classes']), 'class')}{kind}; {len(summary['skipped']):,} skipped"
     ]
     rows = [*summary["counts"].items()][:CLASSES_SHOWN]
     width = max(len(name) for name in ["all", *dict(rows)])
@@ -97,7 +97,8 @@ def _notes(summary: dict[str, Any]) -> list[str]:
 
 
 def _duplicates(sets: list[list[str]], which: str) -> str:
-    return f"{len(sets):,} sets of duplicate files{which}, such as {' = '.join(sets[0][:3])}"
+    example = " = ".join(sets[0][:3])
+    return f"{counted(len(sets), 'set')} of duplicate files{which}, such as {example}"
 
 
 def _warnings(summary: dict[str, Any]) -> list[str]:

@@ -6,6 +6,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from hf_vit.data.images import thumbnail
+from hf_vit.data.names import counted
 from hf_vit.demo.service import BatchResult, Compared, Point
 from hf_vit.heads.verdicts import MEANINGS
 from hf_vit.inference import maps
@@ -87,7 +88,7 @@ def comparison(file: str, rows: list[Compared]) -> str:
 
 def batch_summary(model: str, result: BatchResult) -> str:
     shown = len(result.gallery)
-    text = f"Classified {result.answered:,} images with {model}."
+    text = f"Classified {counted(result.answered, 'image')} with {model}."
     text += f" The gallery shows the first {shown}." if shown < result.answered else ""
     if not result.skipped:
         return note(text)

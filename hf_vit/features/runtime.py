@@ -27,34 +27,35 @@ ONE_THREAD_DEVICES, _ONE_THREAD = {"mps"}, RLock()
 _say_once = cache(say)
 
 
-def _accelerator() -> tuple[torch.device | None, str | None]:
+def _accelerator(index: int) -> tuple[torch.device | None, str | None]:
     """The GPU or, if one is there that cannot be used, the reason."""
     found = torch.accelerator.current_accelerator(check_available=True)
     if found is None:
         return None, driver_fault()
-    fault = kernel_fault(0) if found.type == "cuda" else None
+    if index >= torch.accelerator.device_count():
+        raise HfVitError(f"There is no {found.type}:{index} here. Use --device {found.type}.")
+    fault = kernel_fault(index) if found.type == "cuda" else None
     return (None if fault else found), fault
 
 
 def choose_device(name: str | torch.device | None = None) -> torch.device:
     """The one named, or else a GPU whenever there is one."""
-    found, fault = (None, None) if str(name) in ("cpu", "meta") else _accelerator()
-    if fault and name is None:
-        _say_once(f"Running on the CPU. {fault}")
-    elif fault and str(name).startswith("cuda"):
-        raise HfVitError(fault)
     try:
-        device = torch.device(name or found or "cpu")
+        named = torch.device(name) if name else None
     except RuntimeError:
         raise HfVitError(f"Unknown device {name!r}. Use cpu, cuda, cuda:1 or mps.") from None
-    if device.type not in ("cpu", "meta", found and found.type):
-        raise HfVitError(f"There is no {device.type} device here. Use --device cpu.")
-    if (
-        device.type not in ("cpu", "meta")
-        and (device.index or 0) >= torch.accelerator.device_count()
-    ):
-        raise HfVitError(f"There is no {device} here. Use --device {device.type}.")
-    return device
+    if named and named.type in ("cpu", "meta"):
+        return named
+    found, fault = _accelerator((named and named.index) or 0)
+    if named is None:
+        if fault:
+            _say_once(f"Running on the CPU. {fault}")
+        return found or torch.device("cpu")
+    if fault and named.type == "cuda":
+        raise HfVitError(fault)
+    if found is None or named.type != found.type:
+        raise HfVitError(f"There is no {named.type} device here. Use --device cpu.")
+    return named
 
 
 def choose_dtype(device: torch.device, name: str | torch.dtype | None = None) -> torch.dtype:

@@ -10,7 +10,7 @@ import numpy as np
 
 from hf_vit.console import say
 from hf_vit.data.files import File
-from hf_vit.data.names import in_natural_order, some
+from hf_vit.data.names import counted, in_natural_order, some
 from hf_vit.data.reader.finder import Finder
 from hf_vit.data.reader.tables import read_text, text_rows
 from hf_vit.errors import HfVitError
@@ -53,7 +53,8 @@ def table_like(inputs: Inputs, sample: Path, label: str | None) -> Table:
     cells = _cells(inputs.classifier, header, columns, label, sample)
     wanted = list(dict.fromkeys(files))
     if len(wanted) < len(inputs.files):
-        say(f"{len(inputs.files) - len(wanted):,} images not in {sample.name} are left out.")
+        others = counted(len(inputs.files) - len(wanted), "image")
+        say(f"Leaving out {others} not in {sample.name}.")
     inputs.files = wanted
 
     def filled() -> Iterator[Sequence[Any]]:

@@ -13,6 +13,7 @@ from hf_vit.console import progress
 from hf_vit.data.catalog import classes_of
 from hf_vit.data.examples import Example
 from hf_vit.data.images import UnreadableImage
+from hf_vit.data.names import counted
 from hf_vit.data.slides.bags import is_among, tiles_of
 from hf_vit.data.splits import unit_numbers
 from hf_vit.errors import HfVitError
@@ -53,7 +54,8 @@ class Scored:
         metrics = score(self.probabilities, self.truth, labels, task, self.units, specificity)
         right = task.is_right(self.probabilities, self.truth)
         metrics["warnings"] += [
-            f"{count:,} images were left out, {LEFT_OUT[why]}."
+            f"{counted(count, 'image')} {'was' if count == 1 else 'were'} left out, "
+            f"{LEFT_OUT[why]}."
             for why, count in self.left_out.items()
             if count
         ]

@@ -9,6 +9,7 @@ import torch
 
 from hf_vit.console import say
 from hf_vit.data.examples import Example
+from hf_vit.data.names import counted
 from hf_vit.data.splits import connected, linked, unit_numbers, units
 from hf_vit.features.matrix import Matrix
 from hf_vit.features.near_copies import NearCopies
@@ -122,10 +123,10 @@ def keep_copies_together(job: Job, start: Loaded, examples: list[Example]) -> Li
 
 
 def describe_copies(facts: dict[str, Any]) -> str:
-    found = f"Near-copies: {facts['images']:,} images."
+    found = f"Near-copies: {counted(facts['images'], 'image')}."
     if not facts["sets"]:
         return found
     return (
-        f"{found} Counting look-alikes, {facts['kept_together']:,} images in {facts['sets']:,} "
-        "sets stay on one side of every split and fold."
+        f"{found} Counting look-alikes, {facts['kept_together']:,} images in "
+        f"{counted(facts['sets'], 'set')} stay on one side of every split and fold."
     )

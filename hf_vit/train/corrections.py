@@ -16,7 +16,7 @@ from hf_vit.data.catalog import Catalog
 from hf_vit.data.checking import DIGEST_BYTES, check_images, digest_of
 from hf_vit.data.examples import Example, Labels, Source
 from hf_vit.data.files import File, Skipped
-from hf_vit.data.names import class_key, fold
+from hf_vit.data.names import class_key, counted, fold
 from hf_vit.data.reader.tables import read_text, text_rows
 from hf_vit.errors import HfVitError
 from hf_vit.heads.task import Task
@@ -68,7 +68,8 @@ def effect_of_review(catalog: Catalog, scored: Scored, task: Task) -> str | None
     unchanged = [id(each) not in changed for each in scored.examples]
     least = right[unchanged].sum() / (len(right) + left_out * (share_scored if is_sample else 1))
     return (
-        f"In review, {len(changed):,} scored labels were changed and {left_out:,} images left out. "
+        f"Review changed {counted(len(changed), 'scored label')} and left out "
+        f"{counted(left_out, 'image')}. "
         f"If those count as mistakes, the accuracy is {least:.1%}."
     )
 

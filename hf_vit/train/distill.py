@@ -166,7 +166,7 @@ def convert_to_linformer(
 
 
 def _convert(model: str, data: Any, out: Path, steps: int | None, k: int | None) -> None:
-    clock = Clock(CONVERSION_MINUTES if steps is None else None)
+    minutes = CONVERSION_MINUTES if steps is None else None
     steps = CONVERSION_STEPS if steps is None else steps
     config = {} if k is None else {"k": k}
     options = Options(min_crop=0.4, colour_jitter=0.3, distill_steps=steps, config=config)
@@ -177,7 +177,7 @@ def _convert(model: str, data: Any, out: Path, steps: int | None, k: int | None)
     images = [each for each in catalog.examples + catalog.unlabelled if each.split != "test"]
     if not images:
         raise HfVitError(f"{data} has no images to distil on, outside a test split.")
-    job = Job(options, *join_processes(options), out, clock)
+    job = Job(options, *join_processes(options), out, Clock(minutes))
     job.require_shared_disk()
     job.begin(student, images)
     student = distill(job, teacher, student, images, steps, two_sizes=True)

@@ -46,6 +46,7 @@ def join_processes(options: Options) -> tuple[PartialState, Runtime]:
     device = choose_device("cpu" if options.trainer.get("use_cpu") else options.device)
     if device.index is not None:
         raise HfVitError("For training, use --device cuda and choose with CUDA_VISIBLE_DEVICES.")
+    atexit.unregister(_close_process_group)  # See `leave_together`.
     # The other processes wait while the first fits a head, which can outlast NCCL's ten minutes.
     processes = PartialState(cpu=device.type == "cpu", timeout=timedelta(hours=6))
     if "ACCELERATE_MIXED_PRECISION" in os.environ and os.environ.get("OMP_NUM_THREADS") == "1":
@@ -67,7 +68,6 @@ def leave_together() -> None:
         return
     PartialState().wait_for_everyone()
     # Not now, since the caller may train again. Nor after an error, when it can wait for ever.
-    atexit.unregister(_close_process_group)
     atexit.register(_close_process_group)
 
 

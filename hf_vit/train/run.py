@@ -17,6 +17,7 @@ from hf_vit.console import Progress, is_first_process, quiet_libraries, reportin
 from hf_vit.data.cached import CachedPreprocessing
 from hf_vit.data.catalog import Catalog, load_catalog
 from hf_vit.data.checking import Processes
+from hf_vit.data.names import counted
 from hf_vit.data.scaling import Scaling
 from hf_vit.data.slides.bags import tiles_of
 from hf_vit.data.slides.tiling import Scale
@@ -204,7 +205,7 @@ def _correct(catalog: Catalog, source: DataSource | None, out: Path, checked: se
     unfit = corrections.apply(catalog, source.data if source else catalog.name, checked)
     if rows := len(corrections.read()):
         rest = f" The other {unfit:,} are of other images or labels." if unfit else ""
-        say(f"Using {rows - unfit:,} rows of {corrections.file}.{rest}")
+        say(f"Using {counted(rows - unfit, 'row')} of {corrections.file}.{rest}")
 
 
 def _read_data(source: Any, job: Job, start: Start) -> tuple[Catalog, Earlier]:

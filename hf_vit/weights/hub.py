@@ -32,14 +32,18 @@ class HubTrouble(HfVitError):
         return self.status is None or self.status == 429 or self.status >= 500
 
 
+def _with_reason(what: str, reason: str) -> str:
+    reason = " ".join(reason.split())[:LONGEST_REASON].rstrip(".")
+    return f"{what}: {reason}." if reason and not reason.startswith("<") else f"{what}."
+
+
 def _trouble(error: Exception) -> HubTrouble:
     if isinstance(error, json.JSONDecodeError):  # The client has read a proxy's error page.
         return HubTrouble("The Hub sent a page in place of an answer.", None)
     if not isinstance(error, HfHubHTTPError):
-        return HubTrouble("The Hub cannot be reached, or dropped the connection.", None)
-    status, reason = error.response.status_code, " ".join((error.server_message or "").split())
-    reason = "" if reason.startswith("<") else reason[:LONGEST_REASON].rstrip(".")
-    message = f"The Hub answered {status}" + (f": {reason}." if reason else ".")
+        return HubTrouble(_with_reason("The connection to the Hub failed", str(error)), None)
+    status, reason = error.response.status_code, error.server_message or ""
+    message = _with_reason(f"The Hub answered {status}", reason)
     if status in (401, 403) and not re.search("storage|quota|limit", reason, re.IGNORECASE):
         message += " Run `hf auth login` with a token that may write."
     return HubTrouble(message, status)
@@ -60,6 +64,9 @@ def ask(request: Callable[[], T], fine: int = 0) -> T | None:
     for usual_wait in (*WAITS, None):
         try:
             return request()
+        except RuntimeError as error:  # Xet raises a plain one. LFS wraps the real error in one.
+            cause = error.__cause__ if isinstance(error.__cause__, Exception) else error
+            trouble, asked = _trouble(cause), _wait_asked(cause)
         except (*NETWORK_ERRORS, json.JSONDecodeError) as error:
             trouble, asked = _trouble(error), _wait_asked(error)
         if trouble.status == fine:

@@ -22,6 +22,7 @@ from huggingface_hub.utils import httpx, tqdm
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from hf_vit.data.hub_timeouts import cap_hub_timeouts
 from hf_vit.data.names import is_hub_id
 from hf_vit.data.preprocess import Preprocessing
 from hf_vit.data.slides.tiling import Scale
@@ -90,6 +91,7 @@ def locate(name: str | os.PathLike) -> Path:
         options: dict[str, Any] = {"ignore_patterns": "*/*", "tqdm_class": _Patient}
         return Path(snapshot_download(str(name), allow_patterns=list(patterns), **options))
 
+    cap_hub_timeouts()
     try:
         companions = ("README.md", *OPTIMIZED_FILES, STATISTICS_FILE)
         folder = download("*.json", "model*.safetensors", *companions)

@@ -18,14 +18,14 @@ from huggingface_hub.utils import validate_repo_id
 from hf_vit.console import say
 from hf_vit.errors import HfVitError
 from hf_vit.weights.card import MODEL_PLACEHOLDER
-from hf_vit.weights.folder import CLASSIFIER_FILE, MODEL_FILES
+from hf_vit.weights.folder import MODEL_FILES
 from hf_vit.weights.hub import HubTrouble, ask, may_write
 from hf_vit.weights.load import NETWORK_ERRORS, Loaded, load_model
 from hf_vit.weights.save import copy_model
-from hf_vit.weights.space import space_app, space_files, static_readme
+from hf_vit.weights.space import app_files, space_files, static_files
 
-# From the model to the files of a page that runs it in the browser.
-StaticPage = Callable[[Loaded], dict[str, bytes]]
+# From the model to the files that a static Space's page runs.
+BrowserModel = Callable[[Loaded], dict[str, bytes]]
 
 STARTER_FILES = {".gitattributes", "README.md"}
 STATIC_STARTER_FILES = {"index.html", "style.css"}
@@ -74,16 +74,14 @@ class Destination:
                 raise HfVitError(f"{name} is public. Add --public to upload to it all the same.")
             files = {each.rfilename: each for each in info.siblings or ()}
             if kind == "space":
-                is_ours = _same_text(files.get("app.py"), space_app([self.repo]).encode()) or (
-                    CLASSIFIER_FILE in files
-                    and _same_text(files.get("README.md"), static_readme(self.repo))
-                )
+                ours = static_files(self.repo) if info.sdk == "static" else app_files([self.repo])
+                is_ours = all(_same_text(files.get(path), text) for path, text in ours.items())
             else:
                 is_ours = weights is not None and _same(files.get(weights.name), weights)
             if files.keys() - STARTER_FILES and not (self.overwrite or is_ours):
                 raise HfVitError(
-                    f"{name} already holds another {kind}. To replace it, use "
-                    "`hf-vit push` with --overwrite."
+                    f"{name} already holds another {kind}, or one that was changed. To replace "
+                    "it, use `hf-vit push` with --overwrite."
                 )
             existing[kind] = info
         return existing
@@ -92,9 +90,9 @@ class Destination:
         return {"model": self.repo} | ({"space": self.space} if self.space else {})
 
     def push(
-        self, model: str | os.PathLike, static_page: StaticPage | None = None
+        self, model: str | os.PathLike, browser_model: BrowserModel | None = None
     ) -> dict[str, str]:
-        """Returns each repository's address. A Space needs `static_page`."""
+        """Returns each repository's address. A Space needs `browser_model`."""
         loaded, links = load_model(model), dict[str, str]()
         if self.public:
             loaded.licence.check_public()
@@ -114,20 +112,24 @@ class Destination:
                 when = "To try again" if error.may_pass else "Once that is put right"
                 raise HfVitError(f"{error}\n{when}: {self._command(model)}") from None
         if self.space:
-            assert static_page is not None
+            assert browser_model is not None
             try:
-                links["space"] = self._push_space(loaded, existing, static_page)
+                links["space"] = self._push_space(loaded, existing, browser_model)
             except HfVitError as error:
                 raise HfVitError(
                     f"{error}\nThe model is up. For the Space: {self._command(model)}"
                 ) from None
         return links
 
-    def _push_space(self, loaded: Loaded, existing: dict[str, Any], static_page: StaticPage) -> str:
+    def _push_space(
+        self, loaded: Loaded, existing: dict[str, Any], browser_model: BrowserModel
+    ) -> str:
         def is_private(kind: str) -> bool:
             return existing[kind].private if kind in existing else not self.public
 
         space = existing.get("space")
+        is_gated = "model" in existing and existing["model"].gated
+        restriction = "private" if is_private("model") else "gated" if is_gated else None
         if not (self.static or (space and space.sdk == "static")):
             try:
                 link = self._commit("space", space_files([self.repo]), space, "gradio")
@@ -137,18 +139,18 @@ class Destination:
                 say(f"{error}\nMaking a static Space in its place, which is free.")
                 self.static = True
             else:
-                if is_private("model"):
+                if restriction:
                     say(
-                        f"{self.repo} is private, so the Space needs a secret called HF_TOKEN, "
-                        f"with a token that may read it. Add it at {link}/settings"
+                        f"{self.repo} is {restriction}, so the Space needs a secret called "
+                        f"HF_TOKEN, with a token that may read it. Add it at {link}/settings"
                     )
                 return link
-        if is_private("model") and not is_private("space"):
+        if restriction and not is_private("space"):
             raise HfVitError(
-                f"A static Space hands the model to every visitor, and {self.repo} is private. "
-                "Make it public on the Hub, or use a private Space."
+                f"A static Space hands the model to every visitor, and {self.repo} is "
+                f"{restriction}. Open it to all on the Hub, or use a private Space."
             )
-        files = static_page(loaded) | {"README.md": static_readme(self.repo)}
+        files = static_files(self.repo) | browser_model(loaded)
         return self._commit("space", files, space, "static")
 
     def _commit(
@@ -159,7 +161,7 @@ class Destination:
             options: dict[str, Any] = {"private": not self.public, "space_sdk": sdk}
             created = ask(partial(api.create_repo, name, repo_type=kind, **options), EXISTS)
         there = {each.rfilename for each in existing.siblings or ()} if existing else set()
-        stale = sorted(there & set(MODEL_FILES) - files.keys())
+        stale = sorted(there & set(MODEL_FILES) - files.keys()) if kind == "model" else []
 
         def commit() -> None:  # Operations cannot be used twice.
             operations = [CommitOperationAdd(path, content) for path, content in files.items()]

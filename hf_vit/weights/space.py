@@ -7,6 +7,7 @@ from pathlib import Path
 PACKAGE = Path(__file__).parents[1]
 OWNERS_APP = PACKAGE / "demo/teach"
 SHIPPED = (".py", ".yaml", ".html", ".css", ".js")
+STATIC_PAGE = ("index.html", "page.js")
 
 APP = '''"""A Hugging Face Space for the models that are listed here."""
 
@@ -52,23 +53,25 @@ CPU_BUILDS = [
 ]
 
 
-def static_readme(model: str) -> bytes:
-    return STATIC_README.format(models=json.dumps([model])).encode()
+def static_files(model: str) -> dict[str, bytes]:
+    """A static Space, but for its model."""
+    page = {name: (PACKAGE / "demo/static" / name).read_bytes() for name in STATIC_PAGE}
+    return page | {"README.md": STATIC_README.format(models=json.dumps([model])).encode()}
 
 
-def space_app(models: list[str]) -> str:
-    return APP.format(lines="".join(f"    {json.dumps(name)},\n" for name in models))
+def app_files(models: list[str]) -> dict[str, bytes]:
+    """A Gradio Space, but for the package."""
+    needed = [line for line in requires("hf-vit") or () if "extra ==" not in line]
+    texts = {
+        "app.py": APP.format(lines="".join(f"    {json.dumps(name)},\n" for name in models)),
+        "README.md": README.format(models=json.dumps(models), gradio=version("gradio")),
+        "requirements.txt": "\n".join(CPU_BUILDS + needed) + "\n",
+    }
+    return {name: text.encode() for name, text in texts.items()}
 
 
 def space_files(models: list[str]) -> dict[str, bytes]:
-    needed = [line for line in requires("hf-vit") or () if "extra ==" not in line]
-    listed = json.dumps(models)
-    texts = {
-        "app.py": space_app(models),
-        "README.md": README.format(models=listed, gradio=version("gradio")),
-        "requirements.txt": "\n".join(CPU_BUILDS + needed) + "\n",
-    }
-    return {name: text.encode() for name, text in texts.items()} | {
+    return app_files(models) | {
         file.relative_to(PACKAGE.parent).as_posix(): file.read_bytes()
         for file in sorted(PACKAGE.rglob("*"))
         if file.suffix in SHIPPED and not file.is_relative_to(OWNERS_APP)

@@ -17,6 +17,7 @@ from hf_vit.console import progress
 from hf_vit.data import names
 from hf_vit.data.examples import DataOptions
 from hf_vit.data.files import Skipped, scratch_folder
+from hf_vit.data.hub_timeouts import cap_hub_timeouts
 from hf_vit.data.reader import columns as roles
 from hf_vit.data.reader.matching import Match
 from hf_vit.data.reader.offers import Evidence, Offer, flag
@@ -76,6 +77,7 @@ def from_frame(frame: Any) -> datasets.Dataset:
 
 
 def load_from_hub(name: str, options: DataOptions) -> dict[str, datasets.Dataset]:
+    cap_hub_timeouts()
     try:
         splits = datasets.load_dataset(name, streaming=options.stream is not None)
     except (OSError, ValueError) as error:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
 from hf_vit.data.examples import Labels
-from hf_vit.data.names import SPLITS, in_natural_order, some
+from hf_vit.data.names import SPLITS, counted, in_natural_order, some
 from hf_vit.data.reader import file_names
 from hf_vit.data.reader.class_names import are_words
 from hf_vit.data.reader.offers import Evidence, LabelOffer, Offer
@@ -85,7 +85,7 @@ def weigh_splits(base: Offer[str], lists: list[Offer[str]], columns: list[Offer[
             moved = [n for n in _differences(before, offer.values) if n in held_out]
             if overrules and moved:
                 decision.warnings.append(
-                    f"{offer.origin} puts {len(moved):,} images in another split than "
+                    f"{offer.origin} puts {counted(len(moved), 'image')} in another split than "
                     f"{decision.origin}, and is followed."
                 )
             if not overrules:
@@ -159,7 +159,7 @@ def _weigh_main_split(offers: list[LabelOffer], decision: Decision[Labels]) -> N
             rivals.append(offer)
         elif evidence[winner] < Evidence.CHOSEN and _is_worth_a_warning(offer, winner):
             decision.warnings.append(
-                f"{count:,} images would get other labels from {_with_examples(offer)}. "
+                f"{counted(count, 'image')} would get other labels from {_with_examples(offer)}. "
                 f"To use those, add {offer.flags}"
             )
     if rivals and not all(offer.fault for offer in [winner, *rivals]):

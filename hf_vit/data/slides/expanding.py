@@ -11,7 +11,7 @@ from hf_vit.data.checking import DIGEST_BYTES
 from hf_vit.data.examples import DataOptions, Example
 from hf_vit.data.files import File, Skipped
 from hf_vit.data.images import UnreadableImage
-from hf_vit.data.names import class_key, some
+from hf_vit.data.names import class_key, counted, some
 from hf_vit.data.reader.read import Layout
 from hf_vit.data.slides.annotations import Outline, annotation_file, read_outlines, tile_labels
 from hf_vit.data.slides.bags import bag_of
@@ -83,7 +83,7 @@ def _annotations(
         layout.warnings.append("The slides have labels too. To learn from those, add --bags")
     layout.question, layout.class_order = None, ()
     layout.skipped = [each for each in layout.skipped if not each.file.lower().endswith("geojson")]
-    layout.read_as["labels"] = f"the annotations of {len(outlines):,} slides, tile by tile"
+    layout.read_as["labels"] = f"the annotations of {counted(len(outlines), 'slide')}, tile by tile"
     if not any(example.group for example in examples):
         layout.read_as["groups"] = "the slides"
     return outlines

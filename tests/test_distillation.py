@@ -36,6 +36,14 @@ def test_a_new_linformer_counts_each_token_once_in_a_third_of_the_keys(side):
         assert 3 * projection.bias.shape[1] <= len(counted)
 
 
+def test_a_conversion_starts_as_its_vit_at_the_models_own_size(cli, tiny, colours, tmp_path):
+    cli("convert", tiny["vit"], *flags(to="linformer", data=colours, steps=0, out=tmp_path / "m"))
+    teacher, student = load_model(tiny["vit"]), load_model(tmp_path / "m")
+    pixels = torch.randn(2, 3, *teacher.preprocessing.size)
+    ours, theirs = (each.model(pixels).logits for each in (student, teacher))
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+
+
 def test_train_turns_the_default_vit_into_a_linformer(tiny, colours, tmp_path, monkeypatch):
     monkeypatch.setitem(DEFAULT_BASES, "linformer", str(tiny["vit"]))
     out = finetune(colours, tmp_path / "m", model="linformer", effort="fast", distill_steps=3)

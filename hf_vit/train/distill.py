@@ -31,7 +31,8 @@ BATCH, LEARNING_RATE = 8, 3e-4
 CONVERSION_STEPS, CONVERSION_MINUTES = 2800, 25
 # The keys, as a share of the tokens. A model that is only converted gets no tuning to make up for
 # what pooling loses, and is meant for larger images, where the same keys pool far more.
-KEYS_FOR_TRAINING, KEYS_FOR_CONVERSION = 1 / 3, 3 / 4
+# Untrained, ViT-S at 448 px agreed with its teacher on 68% of photos with all, and 55% with 3/4.
+KEYS_FOR_TRAINING, KEYS_FOR_CONVERSION = 1 / 3, 1
 # In a conversion, this share of the steps has pictures of twice the side, and so a quarter as many.
 LARGE_SHARE = 0.75
 

@@ -51,7 +51,7 @@ def test_many_classes_are_fitted_as_well_by_the_shortcuts(monkeypatch):
     for name, value in [
         ("LEAST_GAIN", 0.99),
         ("CLASSES_COMPARED", 15),
-        ("MOST_LOGISTIC_LOGITS", 1),
+        ("MOST_LOGISTIC_LOGITS_OF_SMALL_CLASSES", 1),
     ]:
         monkeypatch.setattr(selection, name, value)
         found = select_probe(candidates, targets, folds, "cpu")
@@ -59,6 +59,21 @@ def test_many_classes_are_fitted_as_well_by_the_shortcuts(monkeypatch):
         accuracy[name] = targets.take(found.held_out).accuracy(found.logits)
     assert isinstance(found.probe, DiscriminantProbe)
     assert min(accuracy.values()) > accuracy["LEAST_GAIN"] - 0.02 > 0.7
+
+
+@pytest.mark.parametrize(
+    ("sizes", "is_lda"),
+    [
+        ([5] * 100, False),
+        ([4] * 1000, True),
+        ([4] * 999 + [2000], False),
+        ([4] * 4999 + [2000], True),
+        ([50] * 1000, False),
+    ],
+)
+def test_lda_is_for_many_small_classes(sizes, is_lda):
+    labels = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
+    assert selection._suits_lda(targets_of(labels)) == is_lda
 
 
 def test_calibration_undoes_overconfidence():

@@ -31,8 +31,11 @@ BLOCKS = 5
 # A fit costs images × classes. With over twice as many classes, the choice is made on this many.
 CLASSES_COMPARED = 128
 # Past this many images × classes, logistic regression takes minutes on a CPU. LDA takes its place
-# where classes have at most this many images.
+# where classes have at most this many images on average.
 MOST_LOGISTIC_LOGITS, MOST_IMAGES_A_CLASS_FOR_LDA = 10_000_000, 20
+# LDA takes all classes as equally likely. Where none is large that costs nothing, so it takes over
+# once logistic regression takes seconds. On flowers, signs and rubbish it was about as accurate.
+MOST_LOGISTIC_LOGITS_OF_SMALL_CLASSES = 1_000_000
 # A weaker penalty must lower the held-out loss by 1%. A read-out whose loss is 20% above the best
 # ends the search, as those that follow only add to it.
 LEAST_GAIN, HOPELESS_LOSS = 0.99, 1.2
@@ -122,10 +125,7 @@ def select_probe(
     candidates: Sequence[Matrix], targets: Targets, folds: Tensor, device: Any
 ) -> Selection:
     """`candidates` has the same images under each read-out. A negative fold is never held out."""
-    images, classes = len(folds), targets.classes
-    is_few_shot = targets.task.is_exclusive and images <= MOST_IMAGES_A_CLASS_FOR_LDA * classes
-    is_large = images * classes > MOST_LOGISTIC_LOGITS
-    kind = DiscriminantProbe if is_few_shot and is_large else LogisticProbe
+    kind = DiscriminantProbe if _suits_lda(targets) else LogisticProbe
     with progress("Fitting the head", unit="step") as bar:
 
         def new_probe(features: Matrix, own: Targets) -> LinearProbe:
@@ -140,8 +140,17 @@ def select_probe(
             features = {place: each[rows] for place, each in read_outs.items()}
             best = _search(features, strengths, few, folds[rows], new_probe)
             read_outs = {best.read_out: candidates[best.read_out]}
-            strengths = (best.probe.strength_for_all(best.strength, len(rows) / images),)
+            strengths = (best.probe.strength_for_all(best.strength, len(rows) / len(folds)),)
         return _search(read_outs, strengths, targets, folds, new_probe)
+
+
+def _suits_lda(targets: Targets) -> bool:
+    images, classes = len(targets.labels), targets.classes
+    if not targets.task.is_exclusive or images > MOST_IMAGES_A_CLASS_FOR_LDA * classes:
+        return False
+    has_large_class = targets.labels.bincount().max() > MOST_IMAGES_A_CLASS_FOR_LDA
+    most = MOST_LOGISTIC_LOGITS if has_large_class else MOST_LOGISTIC_LOGITS_OF_SMALL_CLASSES
+    return images * classes > most
 
 
 def _few_classes(targets: Targets, folds: Tensor) -> tuple[Tensor, Targets] | None:
